@@ -1,0 +1,86 @@
+"""The shapes that the speed and memory figures are quoted on. Weights and data are random."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import Tensor, nn
+
+
+class Workload(NamedTuple):
+    model: Callable[[], nn.Module]
+    batch: Callable[[], dict[str, Tensor]]
+
+
+def text(rows: int, length: int, vocabulary: int) -> dict[str, Tensor]:
+    ids = torch.randint(vocabulary, (rows, length))
+    return {"input_ids": ids, "labels": ids.clone()}
+
+
+def llama() -> nn.Module:
+    """The shape of Llama 3.2 1B."""
+    sizes = {"vocab_size": 128256, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
+    attention = {"num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 8192}
+    config = transformers.LlamaConfig(**sizes, **attention, tie_word_embeddings=True, use_cache=False)
+    return transformers.LlamaForCausalLM(config)
+
+
+def gpt2() -> nn.Module:
+    """GPT-2 medium, with dropout."""
+    return transformers.GPT2LMHeadModel(
+        transformers.GPT2Config(n_embd=1024, n_layer=24, n_head=16, use_cache=False)
+    )
+
+
+class EncoderClassifier(nn.Module):
+    """The encoder of Flan-T5-XL, pooled into two classes."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        sizes = {
+            "vocab_size": 32128,
+            "d_model": 2048,
+            "d_ff": 5120,
+            "d_kv": 64,
+            "num_heads": 32,
+            "num_layers": 24,
+        }
+        config = transformers.T5Config(**sizes, feed_forward_proj="gated-gelu", use_cache=False)
+        self.encoder = transformers.T5EncoderModel(config)
+        self.head = nn.Linear(config.d_model, 2)
+
+    def forward(self, input_ids: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        logits = self.head(self.encoder(input_ids=input_ids).last_hidden_state.mean(dim=1))
+        return {"loss": F.cross_entropy(logits.float(), labels)}
+
+
+def resnet() -> nn.Module:
+    """ResNet-50, whose BatchNorm rules out splitting the batch."""
+    return transformers.ResNetForImageClassification(transformers.ResNetConfig(num_labels=1000))
+
+
+class WideNetwork(nn.Module):
+    """Nearly all weights and no activations."""
+
+    def __init__(self, width: int = 8192) -> None:
+        super().__init__()
+        self.layers = nn.Sequential(*(nn.Sequential(nn.Linear(width, width), nn.ReLU()) for _ in range(8)))
+
+    def forward(self, x: Tensor, y: Tensor) -> dict[str, Tensor]:
+        return {"loss": F.mse_loss(self.layers(x).float(), y.float())}
+
+
+WORKLOADS = {
+    "llama": Workload(llama, lambda: text(8, 2048, 128256)),
+    "gpt2": Workload(gpt2, lambda: text(16, 1024, 50257)),
+    "t5": Workload(
+        EncoderClassifier,
+        lambda: {"input_ids": torch.randint(32128, (1, 512)), "labels": torch.randint(2, (1,))},
+    ),
+    "resnet": Workload(
+        resnet, lambda: {"pixel_values": torch.randn(256, 3, 224, 224), "labels": torch.randint(1000, (256,))}
+    ),
+    "mlp": Workload(WideNetwork, lambda: {"x": torch.randn(256, 8192), "y": torch.randn(256, 8192)}),
+}

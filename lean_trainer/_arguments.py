@@ -1,0 +1,101 @@
+"""Checks of `Trainer`'s plain arguments."""
+
+import math
+import numbers
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from lean_trainer._memory.host import host_memory
+from lean_trainer._memory.sizes import parse_budget
+from lean_trainer.callbacks import Callback
+
+
+def check_model(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise ValueError(
+            "The model has nothing to train: no parameter has requires_grad=True. Unfreeze some, or register "
+            "its layers as attributes or in an nn.ModuleList."
+        )
+    if any(parameter.is_meta for parameter in model.parameters()):
+        raise ValueError(
+            "The model has weights on the meta device. Load or initialise them on the CPU first."
+        )
+
+
+def resolve_device(device: str | int | torch.device | None) -> torch.device:
+    if device is None:
+        if not torch.cuda.is_available() and torch.backends.mps.is_available():
+            warnings.warn("There is no memory meter for MPS, so training runs on the CPU.", stacklevel=3)
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        chosen = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    except RuntimeError:
+        chosen = torch.device("meta")
+    if chosen.type == "cpu":
+        return torch.device("cpu")
+    if chosen.type != "cuda":
+        raise ValueError(f"device={device!r} is not supported. Use 'cpu', 'cuda' or 'cuda:N'.")
+    if (chosen.index or 0) >= torch.cuda.device_count():
+        raise ValueError(
+            f"device={device!r}, but torch sees {torch.cuda.device_count()} CUDA devices. Leave device= out."
+        )
+    return torch.device("cuda", torch.cuda.current_device() if chosen.index is None else chosen.index)
+
+
+def resolve_budget(budget: object, device: torch.device) -> int | None:
+    if budget is None:
+        return None
+    total = (
+        torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else host_memory()[1]
+    )
+    return parse_budget(budget, total)
+
+
+def check_count(name: str, value: object) -> None:
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool):
+        raise TypeError(f"{name}={value!r} must be a whole number.")
+    if int(value) < 1:
+        raise ValueError(f"{name}={value!r} must be at least 1.")
+
+
+def check_amount(name: str, value: object, *, zero: bool) -> None:
+    if value is None:
+        return
+    if not isinstance(value, numbers.Real) or isinstance(value, bool):
+        raise TypeError(f"{name}={value!r} must be a number.")
+    if math.isnan(value) or value < 0 or (value == 0 and not zero):
+        raise ValueError(f"{name}={value!r} must be positive. Leave it out for the default.")
+
+
+def check_loss(loss: object) -> None:
+    if isinstance(loss, type):
+        raise TypeError(f"loss= takes an instance, not the class. Write loss={loss.__name__}().")
+    if loss is not None and not callable(loss):
+        raise TypeError(f"loss= takes a function of (output, target), not {loss!r}.")
+
+
+def resolve_callbacks(callbacks: Iterable[Callback]) -> list[Callback]:
+    found = [callbacks] if isinstance(callbacks, Callback) else list(callbacks)
+    for callback in found:
+        if not isinstance(callback, Callback):
+            raise TypeError(
+                f"callbacks= takes instances of lean_trainer.callbacks.Callback, not {callback!r}."
+            )
+    return found
+
+
+def check_fit(loader: Any, epochs: object, steps: object) -> None:
+    for name, value in (("epochs", epochs), ("steps", steps)):
+        if value is not None:
+            check_count(name, value)
+    iterable = isinstance(loader, Iterable) or hasattr(loader, "__getitem__")
+    if not iterable or isinstance(loader, str | torch.Tensor) or hasattr(loader, "keys"):
+        raise TypeError(
+            f"The loader must be an iterable of batches, not a {type(loader).__name__}. For one batch, pass [batch]."
+        )

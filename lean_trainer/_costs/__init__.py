@@ -1,0 +1,1 @@
+"""What a step takes in bytes and seconds: recorded once, then worked out for any plan."""

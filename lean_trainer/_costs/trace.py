@@ -1,0 +1,263 @@
+"""Records a real forward and backward pass without needing the memory that it would take.
+
+A tensor that autograd saves is dropped and noted, and the backward pass gets zeros of its shape. The
+gradients are worthless, but every allocation and every operator is the real one, on any model, whatever
+it does with `.item()` or with branches on data.
+"""
+
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.flop_counter import flop_registry
+
+from lean_trainer import _torch
+from lean_trainer._errors import DoubleBackward
+from lean_trainer._memory.storages import new_storages, storage_ids, storages_of, tensors_in
+from lean_trainer._optim.in_backward import on_gradient
+from lean_trainer._patching import can_patch, patched
+
+NEVER = 1 << 60
+
+
+@dataclass
+class Allocation:
+    size: int
+    #: Whether it grows with the rows of the batch.
+    scales: bool
+    born: int
+    #: When the code lets go of it, autograd aside.
+    freed: int = NEVER
+    last_read: int = 0
+    kept: bool = False
+
+
+@dataclass
+class Save:
+    allocation: int
+    packed: int
+    unpacked: int = NEVER
+    released: int = NEVER
+
+
+@dataclass
+class Op:
+    flops: float = 0
+    dtype: torch.dtype | None = None
+    fixed_bytes: int = 0
+    scaled_bytes: int = 0
+    launches: int = 0
+
+
+@dataclass
+class Call:
+    """One call of a module's `forward`."""
+
+    name: str
+    module: nn.Module
+    start: int
+    inputs: list[int]
+    end: int = NEVER
+    children: list["Call"] = field(default_factory=list)
+    #: Whether it returned a stand-in for a tensor, whose work is done outside the call.
+    lazy: bool = False
+
+
+@dataclass
+class Trace:
+    """Times are ticks: indices into `ops`."""
+
+    root: Call
+    ops: list[Op] = field(default_factory=list)
+    allocations: list[Allocation] = field(default_factory=list)
+    saves: list[Save] = field(default_factory=list)
+    arrivals: dict[Tensor, int] = field(default_factory=dict)
+    backward_start: int = NEVER
+    #: Modules that the model's own checkpointing calls again.
+    rerun: set[str] = field(default_factory=set)
+
+
+class _Handle:
+    def __init__(self, tracer: "Tracer", save: Save | None, tensor: Tensor, keep: bool) -> None:
+        self.tracer, self.save = tracer, save
+        self.tensor = tensor.detach() if keep else None
+        self.layout = None if keep else (tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
+
+    def __del__(self) -> None:
+        if self.save is not None:
+            self.save.released = self.tracer.now
+
+
+class Tracer(_torch.TorchDispatchMode):
+    def __init__(
+        self,
+        model: nn.Module,
+        device: torch.device,
+        parameters: list[Tensor],
+        batch: Iterable[Tensor],
+        rows: int,
+        *,
+        keep: bool,
+    ) -> None:
+        super().__init__()
+        self.trace = Trace(Call("", model, 0, []))
+        self._model, self._device, self._rows = model, device, rows
+        self._parameters = parameters
+        self._weight_shapes = {_outline(parameter) for parameter in parameters}
+        # A pass that differentiates itself computes with what it saved, so it must get the real values.
+        self._keep = keep
+        self._from_batch = storage_ids(list(batch))
+        self._live: dict[int, tuple[int, Any]] = {}
+        self._stack = [self.trace.root]
+        self._hidden = False
+
+    @property
+    def now(self) -> int:
+        return len(self.trace.ops)
+
+    def record(self, forward: Callable[[], Tensor], *, hooks: bool = True) -> Trace:
+        with ExitStack() as stack:
+            for name, module in self._model.named_modules():
+                if name and can_patch(module):
+                    stack.enter_context(patched(module, self._call, name))
+            stack.enter_context(on_gradient((p for p in self._parameters if p.requires_grad), self._arrive))
+            stack.enter_context(self)
+            with ExitStack() as saving:
+                if hooks:
+                    saving.enter_context(torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack))
+                loss = forward()
+            self.trace.root.end = self.trace.backward_start = self._tick()
+            loss.backward()
+            del loss
+        self._tick()
+        self._live.clear()
+        for allocation in self.trace.allocations:
+            if allocation.kept:
+                allocation.freed = min(allocation.freed, allocation.last_read + 1)
+        return self.trace
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = op(*args, **kwargs)
+        if self._hidden:
+            return result
+        work = Op(launches=1)
+        if op.is_view and op is not torch.ops.aten.lift_fresh.default:
+            self.trace.ops.append(work)
+            return result
+        inputs = list(tensors_in((args, kwargs)))
+        from_batch = not self._from_batch.isdisjoint(storage_ids(inputs))
+        for tensor, storage in new_storages(op, inputs, result):
+            if storage.device == self._device:
+                self._allocate(tensor, storage, from_batch)
+        if from_batch:
+            self._from_batch |= storage_ids(result)
+        for tensor in (*inputs, *tensors_in(result)):
+            self._touch(tensor, work)
+        formula = flop_registry.get(_torch.op_packet(op))
+        if formula is not None:
+            with suppress(Exception):  # Some formulas refuse grouped heads and the like.
+                work.flops, work.dtype = formula(*args, **kwargs, out_val=result), inputs[0].dtype
+        self.trace.ops.append(work)
+        return result
+
+    def _scales(self, tensor: Tensor, from_batch: bool) -> bool:
+        if tensor.numel() <= 1 or _outline(tensor) in self._weight_shapes:
+            return False
+        return from_batch or self.now > self.trace.backward_start or len(tensor) == self._rows
+
+    def _allocate(self, tensor: Tensor, storage: torch.UntypedStorage, from_batch: bool) -> None:
+        key = _torch.storage_id(storage)
+        allocation = Allocation(storage.nbytes(), self._scales(tensor, from_batch), self.now)
+
+        def free(_: Any) -> None:
+            allocation.freed = self.now
+            self._live.pop(key, None)
+            self._from_batch.discard(key)
+
+        self._live[key] = (len(self.trace.allocations), weakref.ref(storage, free))
+        self.trace.allocations.append(allocation)
+
+    def _touch(self, tensor: Tensor, work: Op) -> None:
+        for storage in storages_of(tensor):
+            key = _torch.storage_id(storage)
+            size = min(tensor.numel() * tensor.element_size(), storage.nbytes())
+            if key in self._live:
+                allocation = self.trace.allocations[self._live[key][0]]
+                scales = allocation.scales
+                if self.now < self.trace.backward_start:
+                    allocation.last_read = self.now
+            else:
+                scales = self._scales(tensor, key in self._from_batch)
+            work.scaled_bytes += size * scales
+            work.fixed_bytes += size * (not scales)
+
+    def _indices(self, value: Any) -> list[int]:
+        return [self._live[key][0] for key in storage_ids(value) if key in self._live]
+
+    def _tick(self) -> int:
+        self.trace.ops.append(Op())
+        return self.now - 1
+
+    @contextmanager
+    def _hiding(self) -> Iterator[None]:
+        self._hidden = True
+        try:
+            yield
+        finally:
+            self._hidden = False
+
+    def _call(
+        self, name: str, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        if self.now > self.trace.backward_start:
+            self.trace.rerun.add(name)
+            return forward(*args, **kwargs)
+        call = Call(name, module, self._tick(), self._indices((args, kwargs)))
+        self._stack[-1].children.append(call)
+        self._stack.append(call)
+        try:
+            output = forward(*args, **kwargs)
+            call.lazy = hasattr(output, "promise")
+            return output
+        finally:
+            self._stack.pop()
+            call.end = self._tick()
+
+    def _pack(self, tensor: Tensor) -> _Handle:
+        indices = self._indices(tensor)
+        save = Save(indices[0], self.now) if indices else None
+        # Lengths, offsets and workspaces must stay valid. A pooling layer's indices may be zeros.
+        is_data = tensor.is_floating_point() or tensor.dtype is torch.bool or tensor.ndim > 3
+        ordinary = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
+        keep = self._keep or save is None or not (ordinary and is_data and tensor.numel() > 1)
+        if save is not None:
+            self.trace.saves.append(save)
+            self.trace.allocations[save.allocation].kept |= keep
+        with self._hiding():
+            return _Handle(self, save, tensor, keep)
+
+    def _unpack(self, handle: _Handle) -> Tensor:
+        if self.now <= self.trace.backward_start and not self._keep:
+            raise DoubleBackward
+        if handle.save is not None:
+            handle.save.unpacked = min(handle.save.unpacked, self._tick())
+        if handle.tensor is not None:
+            return handle.tensor
+        assert handle.layout is not None
+        shape, strides, dtype, device = handle.layout
+        extent = 1 + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
+        with self._hiding():
+            return torch.zeros(extent, dtype=dtype, device=device).as_strided(shape, strides)
+
+    def _arrive(self, parameter: Tensor) -> None:
+        self.trace.arrivals[parameter] = self._tick()
+        parameter.grad = None
+
+
+def _outline(tensor: Tensor) -> tuple[int, ...]:
+    return tuple(sorted(length for length in tensor.shape if length > 1))

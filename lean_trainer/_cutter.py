@@ -1,0 +1,59 @@
+"""Cuts batches by rows, with the library's guess or the user's `split_batch`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from lean_trainer import _batches
+from lean_trainer._batches import Rows, Size
+
+SplitFunction = Callable[[Any, int], Sequence[Any]]
+
+
+class Cutter:
+    def __init__(self, own: SplitFunction | None) -> None:
+        self._own = own
+        self._layouts: dict[frozenset[Any], Rows] = {}
+
+    def _layout(self, batch: Any) -> Rows | None:
+        """Keeps the first guess for a kind of batch, which is the one that was tested."""
+        kind = Size.of(batch).kind
+        if kind in self._layouts:
+            return self._layouts[kind].recount(batch)
+        rows = Rows.of(batch)
+        if rows is not None and rows.count > 1:
+            self._layouts[kind] = rows
+        return rows
+
+    def rows(self, batch: Any) -> int:
+        """The number of rows, or 1 for a batch that cannot be cut."""
+        if self._own is None:
+            layout = self._layout(batch)
+            return layout.count if layout else 1
+        whole, half = Size.of(batch).shapes, Size.of(self.split(batch, 2)[0]).shapes
+        for path, shape in whole.items():
+            for length, shorter in zip(shape, half.get(path, shape), strict=False):
+                if length != shorter:
+                    return length
+        guess = Rows.of(batch) if whole.keys() != half.keys() else None
+        return guess.count if guess else 1
+
+    def is_doubtful(self, batch: Any) -> bool:
+        layout = None if self._own else self._layout(batch)
+        return layout is not None and layout.has_shared
+
+    def split(self, batch: Any, pieces: int) -> list[Any]:
+        if pieces > 1 and self._own is not None:
+            parts = self._own(_batches.map_leaves(lambda leaf: leaf, batch), pieces)
+            return [part for part in parts if Size.of(part).elements or not Size.of(part).shapes]
+        layout = self._layout(batch) if pieces > 1 else None
+        return layout.split(batch, pieces) if layout else [batch]
+
+    def head(self, batch: Any, rows: int) -> Any:
+        """The first `rows` rows, or a few more with the user's own split."""
+        taken = self.take(batch, slice(rows))
+        return self.split(batch, self.rows(batch) // rows)[0] if taken is None else taken
+
+    def take(self, batch: Any, rows: slice | Sequence[int]) -> Any:
+        """Chosen rows, or None where only the user's own split knows the way."""
+        layout = None if self._own else self._layout(batch)
+        return layout.take(batch, rows) if layout else None

@@ -1,0 +1,47 @@
+"""The package's exceptions, and the wording that its messages share."""
+
+import difflib
+from collections.abc import Iterable
+from typing import Any
+
+
+class BudgetError(RuntimeError):
+    """No plan fits the budget. `minimum_bytes` is the smallest budget that works."""
+
+    def __init__(self, message: str, minimum_bytes: int) -> None:
+        super().__init__(message)
+        self.minimum_bytes = minimum_bytes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self), self.minimum_bytes)
+
+
+class Unsuitable(Exception):
+    """A strategy cannot keep its promise on this model or batch, so the planner takes another way."""
+
+    def __init__(self, strategy: str, reason: str, *, modules: tuple[str, ...] = ()) -> None:
+        super().__init__(f"{strategy}: {reason}")
+        self.strategy = strategy
+        self.reason = reason
+        self.modules = modules
+
+
+class DoubleBackward(BaseException):
+    """The loss differentiates inside its forward pass, and the pass was not set up for that.
+
+    It crosses the user's `compute_loss`, where an `except Exception` must not stop it.
+    """
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> ValueError:
+    """The error for a misspelt name."""
+    choices = sorted(known)
+    close = difflib.get_close_matches(name.lower(), choices, n=1)
+    hint = f" Did you mean {close[0]!r}?" if close else ""
+    return ValueError(f"Unknown {kind} {name!r}.{hint} Choose from: {', '.join(choices)}.")
+
+
+def summary(error: BaseException) -> str:
+    """One line about an exception, for a plan's notes."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0][:160] if lines else ''}"

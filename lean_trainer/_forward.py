@@ -1,0 +1,91 @@
+"""Puts strategies in force, and runs one forward pass under them."""
+
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from lean_trainer import _batches
+from lean_trainer._errors import DoubleBackward
+from lean_trainer._job import Job
+from lean_trainer._losses.objective import Loss
+from lean_trainer._optim.weights import SIXTEEN_BITS
+from lean_trainer.strategies._ambient import cudnn_enabled
+from lean_trainer.strategies._precision import widened
+from lean_trainer.strategies.base import Setup, Strategy
+
+
+@contextmanager
+def applied(job: Job, strategies: Iterable[Strategy], *, trial: bool) -> Iterator[Setup]:
+    """The one place where strategies are applied, and so the owner of their order."""
+    setup = Setup(job.model, job.device, trial, job.findings)
+    with ExitStack() as stack:
+        for strategy in sorted(strategies, key=lambda strategy: strategy.order):
+            stack.enter_context(strategy.apply(setup))
+        if job.findings.double_backward:  # The fused attention and RNN kernels have no second derivative.
+            setup.forward_contexts.append(functools.partial(sdpa_kernel, SDPBackend.MATH))
+            if any(isinstance(module, nn.RNNBase) for module in job.weights.modules()):
+                setup.forward_contexts.append(functools.partial(cudnn_enabled, False))
+        yield setup
+
+
+def working_dtypes(job: Job, setup: Setup) -> dict[Tensor, torch.dtype]:
+    return job.weights.working_dtypes(setup._narrowed, widen_frozen=job.findings.widen_frozen)
+
+
+class Forward:
+    def __init__(self, job: Job, setup: Setup) -> None:
+        self._job = job
+        self._setup = setup
+        #: The loss scale that `Trainer.grad` uses, and whether the last pass called it.
+        self.scale = 1.0
+        self.differentiated = False
+        # Inputs that were cast to match a 16-bit model must now match its widened weights.
+        parameters = job.weights.parameters()
+        arrived_narrow = any(job.weights.arrived_dtype(p) in SIXTEEN_BITS for p in parameters)
+        self._widens_inputs = arrived_narrow and not any(p.dtype in SIXTEEN_BITS for p in parameters)
+
+    def __call__(self, batch: Any) -> Loss:
+        job = self._job
+        # New containers in any case, since popping the labels off a batch is common.
+        batch = (
+            _batches.clone(batch)
+            if job.findings.copies_batch
+            else _batches.map_leaves(lambda leaf: leaf, batch)
+        )
+        batch = job.move_batch(batch)
+        if self._widens_inputs:
+            batch = widened(batch)
+        self.differentiated = False
+        job.differentiate = self._differentiate
+        try:
+            with ExitStack() as contexts:
+                contexts.enter_context(torch.enable_grad())
+                for context in self._setup.forward_contexts:
+                    contexts.enter_context(context())
+                loss = Loss.read(job.compute_loss(batch))
+        finally:
+            job.differentiate = None
+        self._prepare_backward([loss.value])
+        return loss
+
+    def _prepare_backward(self, outputs: Sequence[Tensor]) -> None:
+        for prepare in self._setup._before_backward:
+            prepare(outputs)
+
+    def _differentiate(self, outputs: Sequence[Tensor], inputs: Any, **keywords: Any) -> Any:
+        if not self._job.findings.double_backward:
+            raise DoubleBackward
+        self.differentiated = True
+        self._prepare_backward(outputs)
+        with torch.autocast(self._job.device.type, enabled=False):
+            if self.scale == 1:
+                return torch.autograd.grad(outputs, inputs, **keywords)
+            grads = torch.autograd.grad([output * self.scale for output in outputs], inputs, **keywords)
+            return _batches.map_leaves(
+                lambda grad: None if grad is None else widened(grad) / self.scale, grads
+            )

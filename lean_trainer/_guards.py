@@ -1,0 +1,110 @@
+"""Dispatch modes that make an experiment on the user's model harmless."""
+
+from collections.abc import Iterable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lean_trainer import _torch
+from lean_trainer._memory.storages import storage_ids, tensors_in
+
+# These write their running statistics without saying so in their schema.
+_UNDECLARED_WRITES = ("running_mean", "running_var")
+
+
+@cache
+def _parameters(op: Any) -> list[tuple[str, bool]]:
+    return _torch.op_parameters(op)
+
+
+def named_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for (name, _), value in zip(_parameters(op), args, strict=False)} | kwargs
+
+
+def written_tensors(op: Any, named: dict[str, Any]) -> list[Tensor]:
+    names = [name for name, writes in _parameters(op) if writes]
+    if named.get("training") and "backward" not in _torch.op_name(op):
+        names += _UNDECLARED_WRITES
+    return list(tensors_in([named.get(name) for name in names]))
+
+
+class WriteGuard(_torch.TorchDispatchMode):
+    """Copies a watched tensor, or any explicit generator, just before it first changes.
+
+    There may be no room for a copy of the weights, and few of them are ever written in a forward pass.
+    """
+
+    def __init__(self, watched: Iterable[Tensor]) -> None:
+        super().__init__()
+        self._watched: dict[int, list[Tensor]] = {}
+        for tensor in watched:
+            for key in storage_ids(tensor):
+                self._watched.setdefault(key, []).append(tensor)
+        self._before: list[tuple[Tensor, Tensor, Tensor]] = []
+        self._states: dict[int, tuple[torch.Generator, torch.Generator]] = {}
+
+    @property
+    def written(self) -> list[Tensor]:
+        return [tensor for tensor, _, _ in self._before]
+
+    @property
+    def drew_from_own_generator(self) -> bool:
+        return bool(self._states)
+
+    def restore(self) -> None:
+        for _, data, value in self._before:
+            data.copy_(value)
+        # One generator can arrive under several Python objects, so the earliest state goes last.
+        for generator, state in reversed(self._states.values()):
+            with _torch.unobserved():
+                generator.set_state(state.get_state())
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        named = named_arguments(op, args, kwargs or {})
+        for key in storage_ids(written_tensors(op, named)):
+            for tensor in self._watched.get(key, ()):
+                self._before.append((tensor, tensor.data, tensor.data.clone()))
+            self._watched.pop(key, None)
+        generator = named.get("generator")
+        if generator is not None and id(generator) not in self._states:
+            self._states[id(generator)] = (generator, generator.clone_state())
+        return op(*args, **(kwargs or {}))
+
+
+class IndexGuard(_torch.TorchDispatchMode):
+    """Checks indices on the host. A batch cut on the wrong axis must raise, not poison the CUDA context."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = _torch.op_name(op)
+        if name.startswith(("index", "_index", "gather", "scatter", "embedding", "nll_loss")):
+            for index, size in _indices(name, named_arguments(op, args, kwargs or {})):
+                if index.is_cuda and index.numel():
+                    low, high = (int(end) for end in index.aminmax())  # Waits for the device.
+                    if high >= size or low < (-size if "index" in name else 0):
+                        bad = high if high >= size else low
+                        raise IndexError(f"{name}: index {bad} is out of range for a size of {size}.")
+        return op(*args, **(kwargs or {}))
+
+
+def _indices(name: str, named: dict[str, Any]) -> list[tuple[Tensor, int]]:
+    if name == "embedding":
+        return [(named["indices"], len(named["weight"]))]
+    source = named.get("self")
+    if "backward" in name or not isinstance(source, Tensor) or not source.ndim:
+        return []
+    if name.startswith("nll_loss"):
+        target = named["target"]
+        return [
+            (target.masked_fill(target == named["ignore_index"], 0), source.shape[min(1, source.ndim - 1)])
+        ]
+    if "index" in named:
+        return [(named["index"], source.shape[named["dim"]])]
+    found, dim = [], 0
+    for index in named.get("indices", ()):
+        is_mask = index is not None and index.dtype in (torch.bool, torch.uint8)
+        if index is not None and not is_mask:
+            found.append((index, source.shape[dim]))
+        dim += index.ndim if is_mask else 1
+    return found

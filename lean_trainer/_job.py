@@ -1,0 +1,133 @@
+"""What is being trained, where, and what has been learnt about it so far."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lean_trainer._cutter import Cutter
+from lean_trainer._losses.tally import Weighting
+from lean_trainer._memory.cpu import CpuMeter
+from lean_trainer._memory.cuda import CudaMeter
+from lean_trainer._memory.host import host_memory
+from lean_trainer._memory.meter import Meter
+from lean_trainer._optim import probe
+from lean_trainer._optim.groups import parameters_of, state_tensors
+from lean_trainer._optim.scale import LossScale
+from lean_trainer._optim.weights import HOST, Weights
+
+Replacement = Callable[[Optimizer], Optimizer]
+
+
+@dataclass
+class Findings:
+    """Facts about the user's code that only running it shows."""
+
+    double_backward: bool = False
+    #: The ids of the model's tensors that a forward pass changes in place.
+    written: set[int] = field(default_factory=set)
+    #: Each pass gets its own copy of the batch, since it may write to it.
+    copies_batch: bool = False
+    #: Frozen 16-bit weights cannot meet trainable ones in fp32 unless they are widened too.
+    widen_frozen: bool = False
+    #: For each parameter, the rank of its gradient in the backward pass.
+    arrival: dict[Tensor, int] = field(default_factory=dict)
+    weighting: Weighting | None = None
+    smallest_piece: int = 1
+
+
+class Job:
+    def __init__(
+        self,
+        roots: Sequence[nn.Module],
+        device: torch.device,
+        budget: int | None,
+        *,
+        compute_loss: Callable[[Any], Any],
+        move_batch: Callable[[Any], Any],
+        make_optimizer: Callable[[], Optimizer],
+        cutter: Cutter,
+        clip_norm: float | None,
+        accumulate: int,
+    ) -> None:
+        self.roots = roots
+        self.model = roots[0]
+        self.device = device
+        self.compute_loss = compute_loss
+        self.move_batch = move_batch
+        self.cutter = cutter
+        self.clip_norm = clip_norm
+        self.accumulate = accumulate
+        self.weights = Weights(roots)
+        self.findings = Findings()
+        self.meter = self._meter(device, budget)
+        #: `on_before_optimizer_step`, if anyone listens.
+        self.before_update: Callable[[], None] | None = None
+        #: Whether `compute_loss` and the optimizer are the user's own.
+        self.own_loss = self.own_optimizer = self.named_optimizer = False
+        self.loss_scale: LossScale | None = None
+        self.updates = 0
+        #: Serves `Trainer.grad` during a forward pass.
+        self.differentiate: Callable[..., tuple[Tensor, ...]] | None = None
+        self._make_optimizer = make_optimizer
+        self._optimizers: dict[Replacement | None, Optimizer] = {}
+        self._facts: dict[Replacement | None, probe.OptimizerFacts] = {}
+
+    def _meter(self, device: torch.device, budget: int | None) -> Meter:
+        if device.type == "cuda":
+            return CudaMeter(budget, self.held, device)
+        return CpuMeter(host_memory()[0] if budget is None else budget, self.held)
+
+    @contextmanager
+    def on_host(self, wanted: bool) -> Iterator[None]:
+        """Runs an experiment on the CPU, outside the card's budget."""
+        device, meter = self.device, self.meter
+        if wanted and device != HOST:
+            self.device, self.meter = HOST, self._meter(HOST, None)
+        try:
+            yield
+        finally:
+            self.device, self.meter = device, meter
+
+    def held(self) -> Iterator[Tensor]:
+        """Every tensor that outlives a step."""
+        yield from (*self.weights.parameters(), *self.weights.others(), *self.weights.masters.values())
+        for optimizer in self._optimizers.values():
+            yield from state_tensors(optimizer)
+
+    def optimizers(self) -> list[Optimizer]:
+        return list(self._optimizers.values())
+
+    def optimizer(self, replacement: Replacement | None = None) -> Optimizer:
+        """Built on first use, when a subclass is ready and lazy layers have their shapes."""
+        if replacement not in self._optimizers:
+            built = replacement(self.optimizer()) if replacement else self._make_optimizer()
+            if not isinstance(built, Optimizer):
+                raise TypeError(
+                    f"Expected a torch.optim.Optimizer from optimizer= or configure_optimizer, got {built!r}."
+                )
+            self._optimizers[replacement] = built
+        return self._optimizers[replacement]
+
+    def optimizer_facts(self, replacement: Replacement | None = None) -> probe.OptimizerFacts:
+        optimizer = self.optimizer(replacement)
+        known = self._facts.get(replacement)
+        if known is None or not all(parameter in known.footprints for parameter in parameters_of(optimizer)):
+            self.weights.include(parameters_of(optimizer))
+            tables = (m for m in self.weights.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
+            sparse = {table.weight for table in tables if table.sparse}
+            with self.meter.measure(None):
+                self._facts[replacement] = probe.measure(optimizer, self.device, sparse)
+        return self._facts[replacement]
+
+    def trainable(self) -> list[Tensor]:
+        """The parameters that are updated, in the optimizer's order."""
+        return [parameter for parameter in parameters_of(self.optimizer()) if parameter.requires_grad]
+
+    def update_order(self) -> list[Tensor]:
+        arrival = self.findings.arrival
+        return sorted(reversed(self.trainable()), key=lambda parameter: arrival.get(parameter, len(arrival)))

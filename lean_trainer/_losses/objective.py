@@ -1,0 +1,157 @@
+"""From a batch to a loss, when `compute_loss` is not overridden."""
+
+import dataclasses
+import numbers
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+LossFunction = Callable[[Any, Any], Any]
+_TARGET_KEYS = ("labels", "label", "targets", "target", "y")
+
+
+class Objective:
+    def __init__(self, loss: LossFunction | None) -> None:
+        self._loss = loss
+        self._guess: LossFunction | None = None
+        self._doubt = "the batch has no tensor as its target"
+        self._decided = False
+        #: Says which loss was guessed, once one has been used.
+        self.note: str | None = None
+
+    def decide(self, batch: Any) -> None:
+        """Looks at the first whole batch, since a piece of it could mislead."""
+        if self._decided or not isinstance(batch, list | tuple) or len(batch) < 2:
+            return
+        target = batch[-1]
+        if not isinstance(target, Tensor):
+            return
+        if target.dtype is torch.bool:
+            self._doubt = "the targets are booleans"
+        elif not (target.is_floating_point() or target.is_complex()):
+            self._guess = _cross_entropy
+        elif bool(((target == 0) | (target == 1)).all()):
+            self._doubt = "the targets are floats of only 0 and 1, which could be classes or values"
+        else:
+            self._guess = _squared_error
+        self._decided = self._guess is not None
+
+    def __call__(self, model: nn.Module, batch: Any) -> Any:
+        if dataclasses.is_dataclass(batch) and not isinstance(batch, Mapping):
+            batch = {field.name: getattr(batch, field.name) for field in dataclasses.fields(batch)}
+        if isinstance(batch, Mapping):
+            return self._from_keywords(model, dict(batch))
+        if not isinstance(batch, list | tuple) or len(batch) < 2:
+            raise ValueError(
+                "The batch has no target. Yield (inputs, target), or a mapping for a model that returns "
+                "its own loss, or override compute_loss(self, batch)."
+            )
+        *inputs, target = batch
+        if self._loss is not None:
+            return self._loss(model(*inputs), target)
+        if self._guess is None:
+            raise ValueError(
+                f"Cannot tell which loss to use: {self._doubt}. Pass loss=, for example "
+                "loss=torch.nn.BCEWithLogitsLoss() or loss=torch.nn.MSELoss()."
+            )
+        self.note = _GUESSES[self._guess]
+        output = model(*inputs)
+        output = getattr(output, "logits", output)
+        if not isinstance(output, Tensor):
+            raise TypeError(
+                f"The model returned a {type(output).__name__}, not a tensor. Pass loss= to read it."
+            )
+        return self._guess(output, target)
+
+    def _from_keywords(self, model: nn.Module, keywords: dict[str, Any]) -> Any:
+        if self._loss is not None:
+            key = next((key for key in _TARGET_KEYS if key in keywords), None)
+            if key is None:
+                raise ValueError(
+                    f"The batch has no target for loss=: its keys are {list(keywords)}. "
+                    "Name the target 'labels', or override compute_loss(self, batch)."
+                )
+            target = keywords.pop(key)
+            return self._loss(model(**keywords), target)
+        output = model(**keywords)
+        if isinstance(output, Tensor) and output.numel() == 1:
+            return output
+        loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+        if loss is None:
+            raise ValueError(
+                f"The model returned no loss for a batch with the keys {list(keywords)}. Add the target "
+                "(often 'labels') to the batch, pass loss=, or override compute_loss(self, batch)."
+            )
+        return loss
+
+
+def _cross_entropy(output: Tensor, target: Tensor) -> Tensor:
+    if output.ndim == target.ndim and target.shape[-1:] == (1,):
+        target = target.squeeze(-1)
+    classes_last = output.shape[:-1] == target.shape
+    classes_second = output.ndim > 2 and (output.shape[0], *output.shape[2:]) == target.shape
+    if classes_last == classes_second or output.shape[-1 if classes_last else 1] < 2:
+        raise ValueError(
+            f"Cannot tell which axis of an output of shape {tuple(output.shape)} holds the classes for "
+            f"integer targets of shape {tuple(target.shape)}. Pass loss=."
+        )
+    if classes_last:
+        output, target = output.reshape(-1, output.shape[-1]), target.reshape(-1)
+    return F.cross_entropy(output, target.long())
+
+
+def _squared_error(output: Tensor, target: Tensor) -> Tensor:
+    if output.squeeze().shape != target.squeeze().shape:
+        raise ValueError(
+            f"An output of shape {tuple(output.shape)} does not match real-valued targets of shape "
+            f"{tuple(target.shape)}. Give classes as integers, or pass loss=."
+        )
+    dtype = torch.promote_types(output.dtype, torch.float32)
+    return F.mse_loss(output.to(dtype), target.reshape(output.shape).to(dtype))
+
+
+_GUESSES: dict[LossFunction, str] = {
+    _cross_entropy: "cross-entropy, as the targets are integers",
+    _squared_error: "mean squared error, as the targets are real-valued",
+}
+
+
+@dataclass
+class Loss:
+    """What `compute_loss` returned, checked."""
+
+    value: Tensor
+    metrics: dict[str, Any]
+    weight: Any
+
+    @classmethod
+    def read(cls, result: Any) -> "Loss":
+        extras = dict(result) if isinstance(result, Mapping) else {"loss": result}
+        if "loss" not in extras:
+            raise ValueError(f"compute_loss returned the keys {list(extras)}. One of them must be 'loss'.")
+        value, weight = extras.pop("loss"), extras.pop("weight", None)
+        if not isinstance(value, Tensor):
+            raise TypeError(
+                f"The loss must be a scalar tensor, not {type(value).__name__}. Return the tensor itself."
+            )
+        if value.numel() != 1:
+            raise ValueError(
+                f"The loss must be a scalar, but has the shape {tuple(value.shape)}. Reduce it with .mean() or .sum()."
+            )
+        if not value.requires_grad:
+            raise ValueError(
+                "The loss does not depend on any trainable parameter. Look for .detach(), .item(), "
+                "torch.no_grad() or frozen layers on the way to it."
+            )
+        if weight is not None and not _is_number(weight):
+            raise ValueError("'weight' must be one number: the count that the loss is a mean over.")
+        metrics = {k: v.detach() if isinstance(v, Tensor) else v for k, v in extras.items() if _is_number(v)}
+        return cls(value, metrics, weight)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) or (isinstance(value, Tensor) and value.numel() == 1)

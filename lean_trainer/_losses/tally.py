@@ -1,0 +1,129 @@
+"""Adds the losses of several batches or pieces up to the loss of their union."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from lean_trainer._losses.objective import Loss
+from lean_trainer._losses.terms import Term, terms_of
+
+
+@dataclass(frozen=True)
+class Weighting:
+    """Which terms of the loss have a count that grows with the rows. If none has, the loss is a sum."""
+
+    growing: tuple[bool, ...]
+
+    @classmethod
+    def compare(cls, fewer: list[Term] | None, more: list[Term] | None) -> "Weighting | None":
+        """Tells `sum / rows` from `sum / 100`, which one batch cannot."""
+        if not fewer or not more or len(fewer) != len(more):
+            return None
+        pairs = list(zip(fewer, more, strict=True))
+        if not all(_close(a.factor, b.factor) for a, b in pairs):
+            return None
+        growing = tuple(a.count == 0 or not _close(a.count, b.count) for a, b in pairs)
+        # A constant count is right for a sum over rows, or beside a mean for what ignores the batch.
+        constant = [a.size != b.size for (a, b), grows in zip(pairs, growing, strict=True) if not grows]
+        return None if (any(constant) if any(growing) else not all(constant)) else cls(growing)
+
+
+@dataclass
+class _Entry:
+    loss: Any
+    metrics: dict[str, Any]
+    count: float
+
+
+class Tally:
+    """Weights each pass by its share of the count.
+
+    The total count is known only after the last pass, so each is weighted against a guess, and
+    `correction` then rescales the summed gradient once.
+    """
+
+    def __init__(self, passes: int, weighting: Weighting | None) -> None:
+        self._passes = passes
+        self._weighting = weighting
+        self._entries: list[_Entry] = []
+        self._guess = 0.0
+        self._is_sum = False
+        self._shape: list[float] | None = None
+        #: False once two pieces of one batch disagree on how their terms are normalised.
+        self.consistent = True
+
+    def next_batch(self) -> None:
+        self._shape = None
+
+    def add(self, loss: Loss, rows: Callable[[], int], *, piece: bool) -> float:
+        """Records a pass and returns the factor for its backward, which is 0 if nothing counts in it."""
+        if self._passes == 1:
+            self._entries.append(_Entry(loss.value.detach(), loss.metrics, 1.0))
+            return 1.0
+        value = loss.value.item()  # Waits for the device.
+        count = float(loss.weight) if loss.weight is not None else self._count(loss, value, rows, piece)
+        if count < 0 or not math.isfinite(count):
+            raise ValueError(
+                f"The loss's weight is {count}. It must be the count that the loss is a mean over."
+            )
+        if count == 0:
+            return 0.0
+        self._entries.append(_Entry(value, loss.metrics, count))
+        self._guess = self._guess or count * self._passes
+        return 1.0 if self._is_sum else count / self._guess
+
+    def _count(self, loss: Loss, value: float, rows: Callable[[], int], piece: bool) -> float:
+        terms = terms_of(loss.value)
+        if terms and self._weighting and len(terms) == len(self._weighting.growing):
+            growing = self._weighting.growing
+        elif piece or not terms:
+            self.consistent &= not piece
+            return rows()
+        else:
+            growing = tuple(term.averaged or term.divided for term in terms)
+            if not any(growing) and any(term.factor != 1 for term in terms):
+                return rows()  # `sum * (1 / rows)` is a mean for all that can be seen.
+        counts = [term.count for term, grows in zip(terms, growing, strict=True) if grows]
+        self._is_sum = not counts
+        lead = counts[0] if counts else rows()
+        # `mask.sum().clamp(min=1)` and `mask.sum() + eps` both stand for an empty mask.
+        if counts and (max(counts) == 0 or (value == 0 and max(counts) <= 1 and not terms[0].averaged)):
+            return 0
+        shape = [term.factor for term in terms]
+        shape += [
+            t.count / (lead or 1) if grows else t.count for t, grows in zip(terms, growing, strict=True)
+        ]
+        self._shape = self._shape or shape
+        if piece and not (lead and all(map(_close, shape, self._shape))):
+            self.consistent = False
+        return lead
+
+    @property
+    def counted(self) -> bool:
+        return bool(self._entries)
+
+    @property
+    def correction(self) -> float:
+        if self._passes == 1 or self._is_sum or not self._entries:
+            return 1.0
+        return self._guess / sum(entry.count for entry in self._entries)
+
+    def loss(self) -> float:
+        """Waits for the device. With nothing counted it is NaN, as in a plain loop."""
+        if self._is_sum:
+            return sum(entry.loss for entry in self._entries)
+        return _mean([(entry.loss, entry.count) for entry in self._entries])
+
+    def metrics(self) -> dict[str, float]:
+        names = dict.fromkeys(name for entry in self._entries for name in entry.metrics)
+        return {n: _mean([(e.metrics[n], e.count) for e in self._entries if n in e.metrics]) for n in names}
+
+
+def _mean(weighted: list[tuple[Any, float]]) -> float:
+    total = sum(count for _, count in weighted)
+    return sum(float(value) * count for value, count in weighted) / total if total else math.nan
+
+
+def _close(a: float, b: float) -> bool:
+    return math.isclose(a, b, rel_tol=1e-5)

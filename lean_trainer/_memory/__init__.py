@@ -1,0 +1,1 @@
+"""Sizes, meters and host memory."""

@@ -1,0 +1,138 @@
+"""The CUDA meter: what the driver shows for this process, which is the allocator plus the context."""
+
+import gc
+import os
+import subprocess
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+import torch
+
+from lean_trainer import _torch
+from lean_trainer._memory.meter import Held, Meter, Reading
+from lean_trainer._memory.sizes import format_bytes
+from lean_trainer._memory.storages import bytes_on
+
+#: The context's size where the driver does not tell it.
+CONTEXT_ALLOWANCE = 1000 * 10**6
+#: The context grows as kernels load, and that cannot be capped.
+CONTEXT_MARGIN = 160 * 10**6
+#: The share of the allocator's cap that a trial leaves free.
+_SLACK = 0.015
+
+
+class CudaMeter(Meter):
+    waste = 0.03
+
+    def __init__(self, budget: int | None, held: Held, device: torch.device) -> None:
+        self._wanted = budget
+        self._held = held
+        self._device = device
+        self._context = CONTEXT_ALLOWANCE
+        self._total = torch.cuda.get_device_properties(device).total_memory
+        self._outer_fraction = 1.0
+        self._steps = 0
+        self._warned = False
+        self.budget = budget if budget is not None else torch.cuda.mem_get_info(device)[0]
+
+    def room_in(self, budget: int) -> int:
+        cap = budget - CONTEXT_MARGIN
+        return cap - int(_SLACK * max(0, cap - self._context))
+
+    @contextmanager
+    def session(self) -> Iterator[None]:
+        self.peak = self._steps = 0
+        self._outer_fraction = torch.cuda.get_per_process_memory_fraction(self._device)
+        segments = nullcontext() if sys.platform == "win32" else _torch.expandable_segments()
+        with torch.cuda.device(self._device), segments:
+            try:
+                gc.collect()
+                self.refresh()
+                yield
+            finally:
+                torch.cuda.empty_cache()
+                torch.cuda.set_per_process_memory_fraction(self._outer_fraction, self._device)
+
+    def refresh(self) -> None:
+        torch.cuda.empty_cache()
+        self._read_context()
+        reserved = torch.cuda.memory_reserved(self._device)
+        free = torch.cuda.mem_get_info(self._device)[0]
+        # A cap that the user has set on the allocator stays in force.
+        allowed = int(self._outer_fraction * self._total) + CONTEXT_MARGIN
+        available = min(free + reserved, allowed) + self._context
+        self.budget = min(self._wanted or available, available)
+        if self._wanted is not None and available < self._wanted and not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"The budget is {format_bytes(self._wanted)}, but only {format_bytes(available)} of "
+                f"{self._device} is free for this process. Planning for that instead.",
+                stacklevel=2,
+            )
+        self._cap(self.budget - CONTEXT_MARGIN)
+
+    @contextmanager
+    def measure(self, limit: int | None) -> Iterator[Reading]:
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(self._device)
+        self._cap(self.room if limit is None else min(limit, self.room))
+        reading = Reading()
+        try:
+            yield reading
+        finally:
+            self._read_context()
+            self._read_peak(reading)
+            self._cap(self.budget - CONTEXT_MARGIN)
+
+    @contextmanager
+    def watch(self, *, enforce: bool = True, familiar: bool = False) -> Iterator[Reading]:
+        reading = Reading()
+        try:
+            yield reading
+        finally:
+            # New shapes load new kernels, most of them early, and asking the driver takes 20 ms.
+            self._steps += enforce
+            if enforce and (self._steps in (1, 2, 4, 32, 128) or self._steps % 512 == 0):
+                self._read_context()
+                self._cap(self.budget - CONTEXT_MARGIN)
+            self._read_peak(reading)
+
+    def foreign_bytes(self) -> int:
+        return (
+            self._context + torch.cuda.memory_allocated(self._device) - bytes_on(self._device, self._held())
+        )
+
+    def _cap(self, limit: int) -> None:
+        fraction = min(max(limit - self._context, 0) / self._total, self._outer_fraction)
+        torch.cuda.set_per_process_memory_fraction(float(fraction), self._device)
+
+    def _read_peak(self, reading: Reading) -> None:
+        stats = torch.cuda.memory_stats_as_nested_dict(self._device)
+        reading.peak = stats["reserved_bytes"]["all"]["peak"] + self._context
+        self.peak = max(self.peak, reading.peak)
+
+    def _read_context(self) -> None:
+        free, total = torch.cuda.mem_get_info(self._device)
+        reserved = torch.cuda.memory_reserved(self._device)
+        shown = driver_bytes(self._device)
+        if shown is not None:
+            self._context = shown - reserved
+        else:  # All that is in use outside the allocator is an upper bound.
+            self._context = min(total - free - reserved, CONTEXT_ALLOWANCE)
+
+
+def driver_bytes(device: torch.device) -> int | None:
+    """This process's row in `nvidia-smi`, which Windows and many containers do not have."""
+    query = ["nvidia-smi", "--query-compute-apps=pid,gpu_uuid,used_memory", "--format=csv,noheader,nounits"]
+    try:
+        table = subprocess.run(query, capture_output=True, text=True, timeout=10, check=True).stdout
+    except (OSError, subprocess.SubprocessError):
+        return None
+    own = [str(os.getpid()), f"GPU-{torch.cuda.get_device_properties(device).uuid}"]
+    for line in table.splitlines():
+        *process, mebibytes = (field.strip() for field in line.split(","))
+        if process == own and mebibytes.isdigit():
+            return int(mebibytes) << 20
+    return None

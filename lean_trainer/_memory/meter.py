@@ -1,0 +1,61 @@
+"""What the planner and the loop need from a device's memory."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+
+from torch import Tensor
+
+Held = Callable[[], Iterable[Tensor]]
+
+
+@dataclass
+class Reading:
+    """The peak of one measured stretch of work, filled in when it ends."""
+
+    peak: int = 0
+
+
+class Meter(ABC):
+    """Measures memory in the budget's own terms, and raises `torch.OutOfMemoryError` at a limit."""
+
+    budget: int
+    peak: int = 0
+    #: The allocator's loss to fragmentation that an estimate should allow for.
+    waste: float = 0.0
+
+    @property
+    def room(self) -> int:
+        return self.room_in(self.budget)
+
+    @abstractmethod
+    def room_in(self, budget: int) -> int:
+        """The most that a trial may take. The rest of the budget absorbs a real step's variation."""
+
+    @abstractmethod
+    def session(self) -> AbstractContextManager[None]:
+        """One `fit` or `plan`. The budget is enforced inside it."""
+
+    @abstractmethod
+    def measure(self, limit: int | None) -> AbstractContextManager[Reading]:
+        """Measures planning work from a clean slate, under a limit."""
+
+    @abstractmethod
+    def watch(self, *, enforce: bool = True, familiar: bool = False) -> AbstractContextManager[Reading]:
+        """Follows real work. `familiar` work has the shapes of work that was measured before."""
+
+    @abstractmethod
+    def foreign_bytes(self) -> int:
+        """What counts toward the budget now and is not the trainer's to move."""
+
+    def refresh(self) -> None:  # noqa: B027
+        """Looks again at what the device really has free."""
+
+    def committed(self) -> AbstractContextManager[None]:
+        """Work that cannot be retried. It is counted, and not interrupted where that is a choice."""
+        return nullcontext()
+
+    def paused(self) -> AbstractContextManager[None]:
+        """The user's own work in a hook, where the device lets the meter tell it apart."""
+        return nullcontext()

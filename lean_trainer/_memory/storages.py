@@ -1,0 +1,57 @@
+"""From tensors and operator arguments to the storages that hold their bytes."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lean_trainer import _torch
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    """The tensors in nested lists, tuples and dicts."""
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            if isinstance(item, Tensor):
+                yield item
+            elif isinstance(item, list | tuple | dict):
+                yield from tensors_in(item)
+    elif isinstance(value, dict):
+        yield from tensors_in(list(value.values()))
+
+
+def storages_of(tensor: Tensor) -> list[torch.UntypedStorage]:
+    if type(tensor) is not Tensor and type(tensor) is not torch.nn.Parameter:
+        if torch.nn.parameter.is_lazy(tensor):
+            return []
+        if hasattr(tensor, "__tensor_flatten__"):
+            return [s for name in tensor.__tensor_flatten__()[0] for s in storages_of(getattr(tensor, name))]
+        with _torch.as_plain_tensors():  # Asking must not make a lazy tensor compute itself.
+            return [tensor.untyped_storage()] if tensor.layout is torch.strided else []
+    if tensor.layout is torch.sparse_coo:
+        return [part.untyped_storage() for part in _torch.sparse_parts(tensor)]
+    return [tensor.untyped_storage()] if tensor.layout is torch.strided else []
+
+
+def storage_ids(value: Any) -> set[int]:
+    return {_torch.storage_id(s) for tensor in tensors_in(value) for s in storages_of(tensor)}
+
+
+def new_storages(op: Any, inputs: Any, outputs: Any) -> Iterator[tuple[Tensor, torch.UntypedStorage]]:
+    """The storages that an operator allocated, each with the output that holds it."""
+    # `torch.tensor` fills its storage first and shows it to the dispatcher afterwards.
+    seen = set() if op is torch.ops.aten.lift_fresh.default else storage_ids(inputs)
+    for tensor in tensors_in(outputs):
+        for storage in storages_of(tensor):
+            if _torch.storage_id(storage) not in seen:
+                seen.add(_torch.storage_id(storage))
+                yield tensor, storage
+
+
+def bytes_on(device: torch.device, tensors: Iterable[Tensor]) -> int:
+    """The bytes that the tensors occupy on a device, shared storage counted once."""
+    storages = (s for tensor in tensors for s in storages_of(tensor) if s.device == device)
+    return sum({_torch.storage_id(s): s.nbytes() for s in storages}.values())

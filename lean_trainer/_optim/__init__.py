@@ -1,0 +1,1 @@
+"""Optimizers, and the place and format of weights and optimizer state."""

@@ -1,0 +1,48 @@
+"""Norms and scaling over gradients of mixed formats."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from lean_trainer import _torch
+from lean_trainer._optim.weights import SIXTEEN_BITS
+
+
+def norms(parameters: Iterable[Tensor]) -> list[Tensor]:
+    """Each gradient's length, in fp32 or better."""
+    grads = [p.grad.detach() for p in parameters if p.grad is not None]
+    grads = [grad.coalesce().values() if grad.is_sparse else grad for grad in grads]
+    found: list[Tensor] = []
+    for dtype in dict.fromkeys(grad.dtype for grad in grads):
+        same = [grad for grad in grads if grad.dtype is dtype]
+        found += _torch.norms(same, torch.float32 if dtype in SIXTEEN_BITS else None)
+    return found
+
+
+def total_norm(parts: Sequence[Tensor]) -> Tensor:
+    return torch.linalg.vector_norm(torch.stack(list(parts))) if parts else torch.zeros(())
+
+
+def clip_factor(norm: Tensor, limit: float | None) -> float:
+    """The factor of `clip_grad_norm_`, to the bit."""
+    return 1.0 if limit is None else (limit / (norm + 1e-6)).clamp(max=1.0).item()
+
+
+def scale(parameters: Iterable[Tensor], factor: float) -> None:
+    grads = [p.grad for p in parameters if p.grad is not None] if factor != 1 else []
+    if grads:
+        _torch.multiply_all(grads, factor)
+
+
+def widen(parameters: Iterable[Tensor]) -> None:
+    """Makes 16-bit gradients fp32. Autograd then adds to them in fp32."""
+    for parameter in parameters:
+        grad = parameter.grad
+        if grad is not None and grad.dtype in SIXTEEN_BITS and not grad.is_sparse:
+            grad.data = grad.data.float()
+
+
+def clear(parameters: Iterable[Tensor]) -> None:
+    for parameter in parameters:
+        parameter.grad = None

@@ -1,0 +1,57 @@
+"""Learning-rate schedules by name."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR
+
+from lean_trainer._errors import unknown
+from lean_trainer._optim.catalog import name_and_options
+
+_NAMES = ("constant", "cosine", "linear")
+
+
+@dataclass(frozen=True)
+class NamedSchedule:
+    name: str
+    warmup: float
+
+    @classmethod
+    def parse(cls, spec: str | Mapping[str, Any]) -> "NamedSchedule":
+        name, options = name_and_options("scheduler", spec)
+        if name not in _NAMES:
+            raise unknown("scheduler", name, _NAMES)
+        warmup = options.pop("warmup", 0)
+        for option in options:
+            raise unknown("scheduler option", option, ["warmup"])
+        if not isinstance(warmup, int | float) or not warmup >= 0:
+            raise ValueError(
+                f"warmup={warmup!r} must be a number of steps, or a fraction of the run below 1."
+            )
+        return cls(name, warmup)
+
+    def build(self, optimizer: Optimizer, steps: int | None) -> LambdaLR:
+        is_fraction = 0 < self.warmup < 1
+        if steps is None and (self.name != "constant" or is_fraction):
+            raise ValueError(
+                f"scheduler={self.name!r} needs the run's length, and the loader has no len(). Pass steps= to fit."
+            )
+        total = steps or 0
+        warmup = math.ceil(self.warmup * total) if is_fraction else int(self.warmup)
+        return LambdaLR(optimizer, _Factor(self.name, warmup, total))
+
+
+@dataclass
+class _Factor:
+    name: str
+    warmup: int
+    total: int
+
+    def __call__(self, step: int) -> float:
+        if step < self.warmup:
+            return step / self.warmup
+        done = min(1.0, (step - self.warmup) / max(1, self.total - self.warmup))
+        return {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[self.name]

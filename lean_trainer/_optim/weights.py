@@ -1,0 +1,228 @@
+"""Where the model's tensors are and in what format, and how to give them back as they came."""
+
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from lean_trainer import _torch
+from lean_trainer._memory.host import pinned_like
+from lean_trainer._memory.storages import tensors_in
+
+HOST = torch.device("cpu")
+SIXTEEN_BITS = (torch.float16, torch.bfloat16)
+#: A conversion works through a tensor in about this many slices, to keep its temporaries small.
+CONVERSION_SLICES = 8
+
+
+def full_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype in SIXTEEN_BITS else dtype
+
+
+def master_dtype(working: torch.dtype) -> torch.dtype:
+    """bf16 is the upper half of fp32, so 16 more bits make it exact. fp16 needs a whole copy."""
+    return torch.int16 if working is torch.bfloat16 else torch.float32
+
+
+def join(weight: Tensor, master: Tensor) -> Tensor:
+    """The fp32 value of a 16-bit weight. If a hook has written to the weight, the hook wins."""
+    full = weight.float()
+    if master.dtype is not torch.int16:
+        return torch.where(master.to(weight.dtype) == weight, master, full, out=full)
+    full.view(torch.int32).add_(master)
+    return full.masked_fill_(weight == 0, 0)  # A borrow from zero would give NaN.
+
+
+def split(full: Tensor, weight: Tensor, master: Tensor) -> None:
+    """The reverse of `join`, which uses `full` up."""
+    if master.dtype is torch.int16:
+        # The lower half read as a signed number is the error of rounding to the nearest bf16.
+        bits = full.view(torch.int32)
+        bits.sub_(master.copy_(bits))
+    else:
+        master.copy_(full)
+    weight.copy_(full)
+
+
+def is_quantized(module: nn.Module) -> bool:
+    """Whether a module keeps weights in a format of its own, which must be moved and never cast."""
+    if any(type(p) is not nn.Parameter or not _is_number_format(p) for p in module.parameters(recurse=False)):
+        return True
+    return any(b.dtype in (torch.uint8, torch.int8) for b in module.buffers(recurse=False))
+
+
+def _is_number_format(tensor: Tensor) -> bool:
+    return (tensor.is_floating_point() and tensor.element_size() > 1) or tensor.is_complex()
+
+
+def loose_tensors(module: nn.Module) -> Iterator[Tensor]:
+    """Tensors that are neither parameter nor buffer, such as a quantized layer's scales."""
+    holders = [v for k, v in vars(module).items() if k not in _torch.MODULE_REGISTRIES]
+    holders += [v for p in module.parameters(recurse=False) for v in vars(p).values()]
+    for holder in holders:
+        plain = not callable(holder) and not isinstance(holder, Tensor | dict) and hasattr(holder, "__dict__")
+        yield from tensors_in(vars(holder) if plain else holder)
+
+
+class Weights:
+    """Converts and moves tensors through `.data`, so that objects, names and ties survive."""
+
+    def __init__(self, roots: Sequence[nn.Module]) -> None:
+        self._roots = roots
+        self._outside: list[Tensor] = []
+        self._arrived: dict[Tensor, tuple[torch.dtype, torch.device]] = {}
+        #: The bits that 16-bit weights lack. Those of a model that came in 16 bits stay for the next fit.
+        self.masters: dict[Tensor, Tensor] = {}
+
+    def modules(self) -> Iterator[nn.Module]:
+        return iter(dict.fromkeys(module for root in self._roots for module in root.modules()))
+
+    def parameters(self) -> list[Tensor]:
+        return list(dict.fromkeys([*(p for root in self._roots for p in root.parameters()), *self._outside]))
+
+    def others(self) -> list[Tensor]:
+        found = (t for m in self.modules() for t in (*m.buffers(recurse=False), *loose_tensors(m)))
+        return [tensor for tensor in dict.fromkeys(found) if not isinstance(tensor, nn.Parameter)]
+
+    def include(self, parameters: Iterable[Tensor]) -> None:
+        """Adds parameters that are in the optimizer and in no module."""
+        self._outside = list(parameters)
+
+    def arrived_dtype(self, tensor: Tensor) -> torch.dtype:
+        return self._arrived.setdefault(tensor, (tensor.dtype, tensor.device))[0]
+
+    def working_dtypes(
+        self, narrowed: Mapping[Tensor, torch.dtype], *, widen_frozen: bool
+    ) -> dict[Tensor, torch.dtype]:
+        """Each parameter's dtype in a step: fp32 if it trains, unless a strategy narrows it."""
+        dtypes = {}
+        for parameter in self.parameters():
+            arrived = self.arrived_dtype(parameter)
+            widen = parameter.requires_grad or (widen_frozen and type(parameter) is nn.Parameter)
+            dtypes[parameter] = narrowed.get(parameter, full_dtype(arrived) if widen else arrived)
+        return dtypes
+
+    def arrange(
+        self, device: torch.device, dtypes: Mapping[Tensor, torch.dtype], near: Container[Tensor]
+    ) -> None:
+        """Puts the model on the device. Master bits stay on the host, but for those of the `near` parameters."""
+        modules = list(self.modules())
+        self._move_quantized(modules, device)
+
+        def growth(p: Tensor) -> int:
+            return (p.device != device) + (dtypes[p].itemsize > p.element_size()) + (p in near)
+
+        for parameter in sorted(dtypes, key=growth):  # Make room before taking it.
+            self._convert(parameter, dtypes[parameter], device, device if parameter in near else HOST)
+        for module in modules:
+            # Running statistics must match weights that arrived in 16 bits and were widened.
+            widened = any(p.dtype is torch.float32 for p in module.parameters(recurse=False))
+            for buffer in module.buffers(recurse=False):
+                arrived = self.arrived_dtype(buffer)
+                _assign(buffer, buffer.to(device, full_dtype(arrived) if widened else arrived))
+        _flatten_recurrent(modules)
+
+    def bytes_as_arrived(self) -> int:
+        return sum(t.numel() * self.arrived_dtype(t).itemsize for t in (*self.parameters(), *self.others()))
+
+    def hand_back(self, device: torch.device | None) -> None:
+        """Restores the dtypes, on `device` or else where each tensor came from."""
+        modules = list(self.modules())
+        home = device or next((place for _, place in self._arrived.values()), HOST)
+        for parameter in sorted(self.parameters(), key=Tensor.numel, reverse=True):
+            dtype, place = self._arrived.get(parameter, (parameter.dtype, parameter.device))
+            if parameter.dtype is dtype:
+                self._move(parameter, device or place, HOST)
+            elif dtype not in SIXTEEN_BITS:
+                self._convert(parameter, dtype, device or place, HOST)
+            else:
+                full = self._full(parameter)
+                _assign(parameter, full.to(device or place, dtype))
+                self.masters[parameter] = full.to(HOST)
+        self._move_quantized(modules, home)
+        for module in modules:
+            # A buffer that a forward pass replaced is not the one that arrived.
+            own = [self._arrived[p][0] for p in module.parameters(recurse=False) if p in self._arrived]
+            for buffer in module.buffers(recurse=False):
+                guess = (
+                    own[0]
+                    if own and own[0] in SIXTEEN_BITS and buffer.dtype is torch.float32
+                    else buffer.dtype
+                )
+                dtype, place = self._arrived.get(buffer, (guess, home))
+                _assign(buffer, buffer.to(device or place, dtype))
+        self._arrived.clear()
+        _flatten_recurrent(modules)
+
+    def _full(self, parameter: Tensor) -> Tensor:
+        weight, master = parameter.data, self.masters.get(parameter)
+        if master is None or master.shape != weight.shape or weight.dtype not in SIXTEEN_BITS:
+            return weight.float()
+        full = torch.empty_like(weight, dtype=torch.float32)
+        for rows in _slices(weight):
+            full[rows] = join(weight[rows], master[rows].to(weight.device))
+        return full
+
+    def _move(self, parameter: Tensor, device: torch.device, master_device: torch.device) -> None:
+        _assign(parameter, parameter.to(device))
+        master = self.masters.get(parameter)
+        if master is not None and master.device != master_device:
+            self.masters[parameter] = _empty_on(master_device, master, master.dtype).copy_(master)
+
+    def _convert(
+        self, parameter: Tensor, dtype: torch.dtype, device: torch.device, master_device: torch.device
+    ) -> None:
+        master = self.masters.get(parameter)
+        narrow = dtype in SIXTEEN_BITS
+        # A 16-bit weight is updated through its master bits, so one that trains needs them.
+        ready = not (narrow and parameter.requires_grad) or getattr(master, "dtype", None) is master_dtype(
+            dtype
+        )
+        if parameter.dtype is dtype and ready:
+            self._move(parameter, device, master_device)
+            return
+        full = self._full(parameter)
+        if not narrow:
+            _assign(parameter, full.to(device))
+            self.masters.pop(parameter, None)
+            return
+        weight = torch.empty_like(full, dtype=dtype, device=device)
+        master = _empty_on(master_device, weight, master_dtype(dtype))
+        for rows in _slices(full):
+            bits = torch.empty_like(weight[rows], dtype=master.dtype)
+            split(full[rows].to(device, copy=True), weight[rows], bits)
+            master[rows] = bits
+        _assign(parameter, weight)
+        self.masters[parameter] = master
+
+    @staticmethod
+    def _move_quantized(modules: list[nn.Module], device: torch.device) -> None:
+        for module in filter(is_quantized, modules):
+            if any(t.device != device for t in (*module.parameters(recurse=False), *loose_tensors(module))):
+                _torch.move_own_tensors(module, device)
+                for tensor in loose_tensors(module):
+                    _assign(tensor, tensor.to(device))
+
+
+def _assign(tensor: Tensor, value: Tensor) -> None:
+    if value is not tensor:
+        tensor.data = value.detach()
+
+
+def _empty_on(device: torch.device, like: Tensor, dtype: torch.dtype) -> Tensor:
+    if device == HOST and like.is_cuda:
+        return pinned_like(torch.empty_like(like, dtype=dtype, device="meta"))
+    return torch.empty_like(like, dtype=dtype, device=device)
+
+
+def _slices(tensor: Tensor) -> list[slice | None]:
+    if tensor.ndim < 2:
+        return [None]
+    rows = -(-len(tensor) // CONVERSION_SLICES) or 1
+    return [slice(start, start + rows) for start in range(0, len(tensor), rows)]
+
+
+def _flatten_recurrent(modules: list[nn.Module]) -> None:
+    for module in modules:
+        if isinstance(module, nn.RNNBase):
+            module.flatten_parameters()

@@ -1,0 +1,51 @@
+"""Changing a module's `forward` for a while."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import nn
+
+
+@contextlib.contextmanager
+def patched(module: nn.Module, around: Callable[..., Any], *bound: Any) -> Iterator[None]:
+    """Makes `module.forward(...)` call `around(*bound, module, forward, ...)`.
+
+    A partial of a top-level function keeps names, pickling and deepcopy working; a wrapper module or a
+    closure would not.
+    """
+    previous = vars(module).get("forward")
+    forward = previous or functools.partial(type(module).forward, module)
+    replacement = functools.partial(around, *bound, module, forward)
+    with contextlib.suppress(TypeError, ValueError):
+        replacement.__signature__ = inspect.signature(module.forward)  # type: ignore[attr-defined]
+    vars(module)["forward"] = replacement
+    try:
+        yield
+    finally:
+        if previous is None:
+            vars(module).pop("forward", None)
+        else:
+            vars(module)["forward"] = previous
+
+
+def can_patch(module: nn.Module) -> bool:
+    """False for TorchScript, whose `forward` is not a Python function."""
+    return inspect.isfunction(inspect.getattr_static(type(module), "forward", None))
+
+
+class Switch:
+    """Tells a patch whether the step is calling, or a hook that should see the plain model."""
+
+    def __init__(self) -> None:
+        self.on = False
+
+    @contextlib.contextmanager
+    def set(self, on: bool = True) -> Iterator[None]:
+        before, self.on = self.on, on
+        try:
+            yield
+        finally:
+            self.on = before

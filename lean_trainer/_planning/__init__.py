@@ -1,0 +1,1 @@
+"""Profile, search and try: from a first batch to a `Plan`."""

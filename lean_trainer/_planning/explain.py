@@ -1,0 +1,50 @@
+"""The few lines in which a plan says why it is what it is."""
+
+from lean_trainer._job import Job
+from lean_trainer._memory.sizes import format_bytes
+from lean_trainer._planning.catalogue import Catalogue
+from lean_trainer._planning.search import Candidate
+
+
+def notes(job: Job, catalogue: Catalogue, chosen: Candidate, room: int) -> list[str]:
+    alone = {
+        tuple(strategy.name for strategy in entry.strategies): Candidate.of(
+            entry.basis, entry.strategies, False
+        )
+        for entry in catalogue.measured.values()
+        if entry.basis is not None
+    }
+    sizes = {names: candidate.bytes - candidate.basis.correction for names, candidate in alone.items()}
+    used = {strategy.name for strategy in chosen.strategies}
+    lines = []
+    if not sizes:
+        return lines
+    plainest = min(sizes, key=len)
+    step = f"with only {' and '.join(plainest)} the step" if plainest else "the plain step"
+    if sizes[plainest] <= room and used <= {*plainest} | {
+        s.name for s in chosen.strategies if catalogue.is_required(s)
+    }:
+        return [f"why: {step} fits, in about {format_bytes(sizes[plainest])}", *_modes(job)]
+    lines.append(
+        f"why: {step} would take about {format_bytes(sizes[plainest])}; this is the fastest plan that fits"
+    )
+    if chosen.bucketed and not used:
+        lines.append("the update runs a part at a time, which keeps the optimizer's temporaries small")
+    for names, size in sizes.items():
+        if len(names) == 1 and names[0] not in used and () in sizes and size > 1.05 * sizes[()]:
+            lines.append(
+                f"passed over {names[0]}: it would take {format_bytes(size - sizes[()])} more than the plain step"
+            )
+    lines += [
+        f"passed over {name}: {reason}" for name, reason in catalogue.reasons.items() if name not in used
+    ]
+    return lines + _modes(job)
+
+
+def _modes(job: Job) -> list[str]:
+    frozen: list[str] = []
+    for name, module in job.model.named_modules():
+        if not module.training and not any(name.startswith(f"{outer}.") for outer in frozen):
+            frozen.append(name)
+    more = f" and {len(frozen) - 6} more" if len(frozen) > 6 else ""
+    return [f"left in eval mode: {', '.join(frozen[:6])}{more}"] if frozen else []

@@ -1,0 +1,129 @@
+"""Measures the step under one set of profiled strategies, on a few rows of the batch."""
+
+import gc
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lean_trainer import _batches
+from lean_trainer._costs.cost import Basis
+from lean_trainer._costs.machine import machine_for
+from lean_trainer._costs.profile import Profile
+from lean_trainer._costs.trace import Trace, Tracer
+from lean_trainer._errors import Unsuitable
+from lean_trainer._forward import Forward, applied, working_dtypes
+from lean_trainer._job import Job
+from lean_trainer._planning.sandbox import Effects, released, sandbox
+from lean_trainer.strategies.base import Setup, Strategy
+
+#: A batch this small beside the activations is copied for each pass, in case one comes to write to it.
+_CHEAP_COPY = 0.03
+
+
+def profile(
+    job: Job,
+    strategies: Sequence[Strategy],
+    batch: Any,
+    limit: int | None,
+    *,
+    whole: bool = False,
+    on_host: bool = False,
+) -> Basis:
+    """Raises `torch.OutOfMemoryError` if not even one row's working set fits."""
+    rows = job.cutter.rows(batch)
+    machine = machine_for(job.device)
+    failure: Exception | None = None
+    for count in _row_counts(rows, whole or job.cutter.is_doubtful(batch)):
+        sample = batch if count == rows else job.cutter.head(batch, count)
+        count = rows if count == rows else job.cutter.rows(sample)
+        try:
+            with (
+                job.on_host(on_host),
+                applied(job, strategies, trial=True) as setup,
+                job.meter.measure(limit),
+            ):
+                dtypes = working_dtypes(job, setup)
+                job.weights.arrange(job.device, dtypes, near=())
+                trace, effects, finite = _record(job, setup, sample, count)
+        except Exception as error:
+            if isinstance(error, Unsuitable):
+                raise
+            # Only the whole batch can show that an error is the user's, and not the cut's.
+            if count == rows or failure is None:
+                failure = released(error)
+            if count == rows and not isinstance(error, torch.OutOfMemoryError):
+                break
+            gc.collect()
+        else:
+            job.findings.arrival = trace.arrivals
+            sizes = {p: p.numel() * dtypes[p].itemsize for p in dtypes if p.requires_grad}
+            measured = Profile(trace, rows / count, machine, sizes)
+            given = sum(
+                t.numel() * t.element_size() for _, t in _batches.tensors(batch) if t.device == job.device
+            )
+            job.findings.copies_batch |= (
+                job.own_loss and 0 < given <= _CHEAP_COPY * measured.peaks((), 1.0, "freed")[0]
+            )
+            facts = (effects.random, effects.stateful, finite)
+            return Basis(
+                job, measured, machine, dtypes, setup._compute_dtype, rows, *facts, job.meter.foreign_bytes()
+            )
+    assert failure is not None
+    raise failure
+
+
+def _row_counts(rows: int, whole_first: bool) -> list[int]:
+    """Few rows keep planning below the plan's own peak. Odd counts are rarely the length of another axis."""
+    few = 7 if rows >= 200 else 3 if rows >= 24 else 2 if rows >= 4 else rows
+    return list(dict.fromkeys([rows, few, 1] if whole_first else [few, 1, rows]))
+
+
+def _record(job: Job, setup: Setup, batch: Any, rows: int) -> tuple[Trace, Effects, bool]:
+    forward = Forward(job, setup)
+    given = [tensor for _, tensor in _batches.tensors(batch)]
+    finite = []
+
+    def loss() -> Tensor:
+        value = forward(batch).value
+        finite.append(math.isfinite(value.item()))
+        return value
+
+    def attempt(hooks: bool) -> tuple[Trace, Effects, bool]:
+        tracer = Tracer(
+            job.model, job.device, job.weights.parameters(), given, rows, keep=job.findings.double_backward
+        )
+        with sandbox(job, setup, [batch]) as effects:
+            trace = tracer.record(loss, hooks=hooks)
+        return trace, effects, finite[-1]
+
+    try:
+        return attempt(hooks=True)
+    except RuntimeError as error:
+        if "saved tensor hooks" not in str(error):  # torch.func refuses them.
+            raise
+    return attempt(hooks=False)
+
+
+def initialise_lazy_layers(job: Job, batch: Any) -> None:
+    """Gives lazy layers their shapes, in eval mode so that only their initial values are drawn."""
+    lazy = [m for m in job.weights.modules() if isinstance(m, nn.modules.lazy.LazyModuleMixin)]
+    if not any(module.has_uninitialized_params() for module in lazy):  # type: ignore[misc]
+        return
+    modes = {module: module.training for module in job.weights.modules()}
+    few = batch if job.cutter.is_doubtful(batch) or job.cutter.rows(batch) < 3 else job.cutter.head(batch, 2)
+    on_host = all(parameter.device.type == "cpu" for parameter in job.weights.parameters())
+    try:
+        for root in job.roots:
+            root.eval()
+        with job.on_host(on_host):
+            job.compute_loss(job.move_batch(_batches.clone(few)))
+    finally:
+        for module, training in modes.items():
+            module.training = training
+    if any(module.has_uninitialized_params() for module in lazy):  # type: ignore[misc]
+        raise ValueError(
+            "The first batch does not reach every lazy layer. Run one that does through the model first."
+        )

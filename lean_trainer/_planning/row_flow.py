@@ -1,0 +1,124 @@
+"""Shows from shapes alone, whatever the values, whether the rows of a batch affect each other.
+
+The same rows go through the forward pass once and twice over. A tensor with an entry for each row then
+doubles. One that comes from the batch and stays the same size has pooled the rows, and must not flow
+back into one that doubles. One that grows faster pairs rows up.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lean_trainer import _torch
+from lean_trainer._guards import named_arguments, written_tensors
+from lean_trainer._memory.storages import new_storages, storage_ids, tensors_in
+
+#: These mix the entries along an axis and keep its length.
+_ALONG_AN_AXIS = frozenset(
+    {
+        "sort",
+        "topk",
+        "cumsum",
+        "cumprod",
+        "cummax",
+        "cummin",
+        "logcumsumexp",
+        "_softmax",
+        "_log_softmax",
+        "roll",
+        "flip",
+    }
+)
+
+
+@dataclass
+class Flow:
+    """One operator that reads data from the batch."""
+
+    name: str
+    sources: tuple[int, ...]
+    size: int
+    axis_length: int
+
+
+class FlowRecorder(_torch.TorchDispatchMode):
+    def __init__(self, batch: list[Tensor]) -> None:
+        super().__init__()
+        self.flows: list[Flow] = []
+        #: For each storage that holds data from the batch, the flow that wrote it; -1 for the batch itself.
+        self._writer = dict.fromkeys(storage_ids(batch), -1)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        if op.is_view:
+            return result
+        name, named = _torch.op_name(op), named_arguments(op, args, kwargs or {})
+        made = [tensor for tensor, _ in new_storages(op, (args, kwargs), result)]
+        reads_values = not (name.endswith("_like") or name.startswith("new_"))
+        sources = tuple(
+            self._writer[key] for key in storage_ids(named) if key in self._writer and reads_values
+        )
+        outputs = made or written_tensors(op, named)
+        for key in storage_ids(made):
+            self._writer.pop(key, None)  # The address of a storage that has died.
+        if sources and outputs:
+            self._writer |= dict.fromkeys(storage_ids(outputs), len(self.flows))
+            self.flows.append(Flow(name, sources, outputs[0].numel(), _axis_length(name, named)))
+        return result
+
+
+def _axis_length(name: str, named: dict[str, Any]) -> int:
+    tensor = next(tensors_in(named))
+    if name not in _ALONG_AN_AXIS or not tensor.ndim:
+        return 0
+    dims = named.get("dims", named.get("dim", -1))
+    dims = [dims] if isinstance(dims, int) else dims
+    return sum(tensor.shape[dim] for dim in dims) if dims else tensor.numel()
+
+
+def coupling(once: list[Flow], twice: list[Flow]) -> str | None:
+    """How the rows affect each other, or None if they do not."""
+    if [flow.name for flow in once] != [flow.name for flow in twice]:
+        return "the forward pass runs other operators for another number of rows"
+    pooled_by: dict[int, str] = {}
+    for index, (small, large) in enumerate(zip(once, twice, strict=True)):
+        pools = [pooled_by[source] for source in large.sources if source in pooled_by]
+        if small.axis_length != large.axis_length:
+            return f"{large.name} works across the rows"
+        if large.size > 2 * small.size:
+            return f"{large.name} pairs each row with the others"
+        if large.size == small.size > 0:
+            pooled_by[index] = pools[0] if pools else large.name
+        elif pools:
+            return f"{pools[0]} pools the rows, and its result flows back into each of them"
+    return None
+
+
+class WithoutChance(_torch.TorchDispatchMode):
+    """Replaces random draws by constants, so that a batch and its pieces can be compared."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, named = _torch.op_name(op), named_arguments(op, args, kwargs or {})
+        rate = next(
+            (key for key in ("dropout_p", "dropout") if named.get(key)),
+            "p" if name == "native_dropout" else None,
+        )
+        if rate is not None:
+            position = list(named).index(rate)
+            if position < len(args):
+                return op(*args[:position], 0.0, *args[position + 1 :], **(kwargs or {}))
+            return op(*args, **{**kwargs, rate: 0.0})
+        result = op(*args, **(kwargs or {}))
+        if torch.Tag.nondeterministic_seeded in op.tags and isinstance(result, Tensor):
+            if name.startswith("bernoulli"):
+                result.fill_(1)
+            elif name.startswith(("randint", "random")):
+                result.fill_(
+                    (named.get("low", named.get("from", 0)) + (named.get("high") or named.get("to") or 1) - 1)
+                    // 2
+                )
+            elif name.startswith(("rand", "normal", "uniform", "exponential")) and result.is_floating_point():
+                result.fill_(0.75)
+        return result

@@ -1,0 +1,133 @@
+"""What the user allows and demands, and which strategies go together."""
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+
+from torch import nn
+
+from lean_trainer._errors import unknown
+from lean_trainer._job import Job
+from lean_trainer._planning.plan import Plan
+from lean_trainer.strategies._registry import named, registered
+from lean_trainer.strategies.base import FIDELITIES, Strategy
+
+_TRAIT_NAMES = {
+    "accumulate": "accumulate= above 1",
+    "closure_optimizer": "an optimizer that takes a closure",
+    "double_backward": "a loss that is differentiated twice",
+    "gradient_hook": "on_before_optimizer_step",
+    "loss_scaling": "fp16's loss scaling",
+    "whole_optimizer": "this optimizer",
+}
+
+
+def traits_of(job: Job, *, with_optimizer: bool = True) -> frozenset[str]:
+    """The facts about a run that a strategy's `conflicts` can name."""
+    facts = job.optimizer_facts() if with_optimizer else None
+    present = {
+        "accumulate": job.accumulate > 1,
+        "gradient_hook": job.before_update is not None,
+        "double_backward": job.findings.double_backward or (facts and facts.needs_graph),
+        "whole_optimizer": facts and not facts.separable,
+        "closure_optimizer": facts and facts.needs_closure,
+    }
+    return frozenset(trait for trait, holds in present.items() if holds)
+
+
+def conflict(strategies: Sequence[Strategy], traits: Collection[str]) -> str | None:
+    for strategy in strategies:
+        for other, reason in strategy.conflicts.items():
+            if other in traits or any(
+                other == s.name or other in s._traits for s in strategies if s is not strategy
+            ):
+                return f"{strategy.name} conflicts with {_TRAIT_NAMES.get(other, other)}: {reason}"
+    return None
+
+
+def is_within(fidelity: str, level: str) -> bool:
+    return FIDELITIES.index(fidelity) <= FIDELITIES.index(level)
+
+
+@dataclass(frozen=True)
+class Rules:
+    fidelity: str
+    required: tuple[Strategy, ...]
+    optional: tuple[Strategy, ...]
+    excluded: frozenset[str]
+
+    @classmethod
+    def parse(
+        cls, model: nn.Module, fidelity: str, strategies: Iterable[str | Strategy], exclude: Iterable[str]
+    ) -> "Rules":
+        if fidelity not in ("auto", *FIDELITIES):
+            raise unknown("fidelity", str(fidelity), ("auto", *FIDELITIES))
+        required = tuple(
+            map(_as_strategy, [strategies] if isinstance(strategies, str | Strategy) else strategies)
+        )
+        names = [strategy.name for strategy in required]
+        excluded = {getattr(e, "name", e) for e in ([exclude] if isinstance(exclude, str) else exclude)}
+        for name in excluded - {*registered, *names}:
+            raise unknown("strategy", str(name), registered)
+        for strategy in required:
+            strategy._validate(model)
+            if strategy.fidelity not in FIDELITIES:
+                raise unknown(f"fidelity of {strategy.name}", strategy.fidelity, FIDELITIES)
+            if strategy.name in excluded:
+                raise ValueError(
+                    f"{strategy.name!r} is in both strategies= and exclude=. Remove it from one."
+                )
+            if names.count(strategy.name) > 1:
+                raise ValueError(f"{strategy.name!r} is in strategies= twice. Keep one.")
+        optional = tuple(named(name) for name in registered if name not in {*excluded, *names})
+        return cls(fidelity, required, optional, frozenset(excluded))
+
+    def check(self, traits: Collection[str], *, own_optimizer: bool) -> None:
+        """Raises if the required strategies contradict each other or the rest of the run."""
+        found = conflict(self.required, traits)
+        if found:
+            raise ValueError(f"{found}. Remove one of them, or leave the choice to the planner.")
+        for strategy in self.required:
+            if self.fidelity != "auto" and not is_within(strategy.fidelity, self.fidelity):
+                raise ValueError(
+                    f"{strategy.name} has {strategy.fidelity!r} fidelity, which fidelity={self.fidelity!r} rules "
+                    f"out. Pass fidelity={strategy.fidelity!r}, or remove the strategy."
+                )
+            if self.fidelity == "auto" and strategy._permanent and own_optimizer:
+                raise ValueError(
+                    f"{strategy.name} would replace the optimizer that you gave. Remove one of the two, or allow "
+                    "it with fidelity='any'."
+                )
+
+    def check_plan(self, plan: object) -> None:
+        if plan is None:
+            return
+        if not isinstance(plan, Plan):
+            raise TypeError(f"plan= takes what trainer.plan(batch) returned, not {plan!r}.")
+        used = {strategy.name for strategy in plan.strategies}
+        problems = [f"it lacks the required {s.name}" for s in self.required if s.name not in used]
+        problems += [f"it uses the excluded {name}" for name in used & self.excluded]
+        if self.fidelity != "auto" and not is_within(plan.fidelity, self.fidelity):
+            problems.append(f"its fidelity is {plan.fidelity!r}, below {self.fidelity!r}")
+        if problems:
+            raise ValueError(
+                f"The given plan contradicts this trainer: {problems[0]}. Leave plan= out to get a new one."
+            )
+
+    def levels(self) -> list[str]:
+        """The levels to search, in order."""
+        return ["standard", "compressed", "any"] if self.fidelity == "auto" else [self.fidelity]
+
+    def allows(self, option: Strategy, level: str, *, required: bool) -> bool:
+        if self.fidelity != "auto":
+            return is_within(option.fidelity, level)
+        return option._automatic and (required or is_within(option.fidelity, level))
+
+
+def _as_strategy(wish: object) -> Strategy:
+    if isinstance(wish, str):
+        return named(wish)
+    if isinstance(wish, type) and issubclass(wish, Strategy):
+        return wish()
+    if not isinstance(wish, Strategy):
+        raise TypeError(f"strategies= takes names and Strategy instances, not {wish!r}.")
+    return wish

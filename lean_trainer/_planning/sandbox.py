@@ -1,0 +1,72 @@
+"""Runs the user's code so that it leaves no trace."""
+
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from lean_trainer import _batches
+from lean_trainer._guards import IndexGuard, WriteGuard
+from lean_trainer._job import Job
+from lean_trainer._optim import gradients
+from lean_trainer._snapshot import Snapshot
+from lean_trainer.strategies.base import Setup
+
+
+@dataclass
+class Effects:
+    """What the code did before it was undone."""
+
+    random: bool = False
+    stateful: tuple[str, ...] = ()
+    wrote_batch: bool = False
+
+
+@contextmanager
+def sandbox(job: Job, setup: Setup, batches: Sequence[Any]) -> Iterator[Effects]:
+    own = [*job.weights.parameters(), *job.weights.others()]
+    given = [tensor for _, tensor in _batches.tensors(list(batches))]
+    guard = WriteGuard([*own, *given])
+    past = Snapshot(job.roots, job.device)
+    owners = _owners(job)
+    contexts = [lambda: guard, *([IndexGuard] if job.device.type == "cuda" else [])]
+    setup.forward_contexts.extend(contexts)
+    effects = Effects()
+    try:
+        yield effects
+    finally:
+        del setup.forward_contexts[-len(contexts) :]
+        gradients.clear(job.weights.parameters())
+        written = {id(tensor) for tensor in guard.written}
+        replaced = owners.keys() - _owners(job).keys()
+        effects.random = guard.drew_from_own_generator or past.generators_moved()
+        effects.stateful = tuple(
+            dict.fromkeys(name for key, (name, _) in owners.items() if key in written | replaced)
+        )
+        effects.wrote_batch = any(id(tensor) in written for tensor in given)
+        job.findings.written |= written & {id(tensor) for tensor in own}
+        job.findings.copies_batch |= effects.wrote_batch
+        guard.restore()
+        past.restore()
+
+
+def _owners(job: Job) -> dict[int, tuple[str, Tensor]]:
+    modules = job.model.named_modules()
+    return {
+        id(t): (name, t)
+        for name, m in modules
+        for t in (*m.parameters(recurse=False), *m.buffers(recurse=False))
+    }
+
+
+def released(error: Exception) -> Exception:
+    """The error with its traceback's text, but without the tensors that its frames hold."""
+    link: BaseException | None = error
+    for _ in range(10):
+        if link is not None:
+            traceback.clear_frames(link.__traceback__)
+            link = link.__cause__ or link.__context__
+    return error

@@ -1,0 +1,123 @@
+"""Finds the fastest and the leanest combination of options on one profile."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from lean_trainer._costs.cost import Basis, Cost
+from lean_trainer._planning.plan import fidelity_of
+from lean_trainer.strategies.base import FIDELITIES, Strategy
+
+Choice = tuple[Strategy, ...]
+# Within noise, the simpler and the truer plan wins.
+_PRICE_OF_A_STRATEGY = 0.02
+_PRICE_OF_A_LEVEL = 0.03
+
+
+@dataclass(frozen=True)
+class Axis:
+    options: Sequence[Strategy]
+    required: bool
+
+
+@dataclass(frozen=True)
+class Candidate:
+    basis: Basis
+    strategies: Choice
+    bucketed: bool
+    bytes: int
+    floor_bytes: int
+    seconds: float
+    splits: bool
+    retryable: bool
+
+    @classmethod
+    def of(cls, basis: Basis, strategies: Choice, bucketed: bool) -> "Candidate":
+        cost = Cost(basis)
+        for strategy in strategies:
+            strategy.estimate(cost)
+        # These make sense only a bucket at a time.
+        bucketed |= cost._in_backward or cost._offloaded > 0 or basis.narrow_gradient_bytes > 0
+        cost._bucketed = bucketed and basis.job.optimizer_facts(cost._replacement).separable
+        splits = cost._piece_rows is not None
+        return cls(
+            basis,
+            strategies,
+            cost._bucketed,
+            cost._bytes(),
+            cost._floor_bytes(),
+            cost._seconds(),
+            splits,
+            not cost._in_backward,
+        )
+
+    @property
+    def score(self) -> float:
+        level = FIDELITIES.index(fidelity_of(self.strategies))
+        return self.seconds * (
+            1 + _PRICE_OF_A_STRATEGY * (len(self.strategies) + self.bucketed) + _PRICE_OF_A_LEVEL * level
+        )
+
+    @property
+    def key(self) -> object:
+        return frozenset(map(repr, self.strategies)), self.bucketed
+
+
+@dataclass(frozen=True)
+class Space:
+    """`fixed` are the profiled strategies. `sound` says whether strategies may be used together."""
+
+    basis: Basis
+    fixed: Choice
+    axes: Sequence[Axis]
+    sound: Callable[[Choice], bool]
+
+    def fastest(self, room: int, untried: Callable[[Candidate], bool]) -> Candidate | None:
+        """Walks all axes but the longest, and bisects that one, whose options get leaner and slower."""
+        *others, longest = sorted([Axis((), False), *self.axes], key=lambda axis: len(axis.options))
+        best: Candidate | None = None
+
+        def fits(candidate: Candidate) -> bool:
+            return candidate.bytes <= room and untried(candidate)
+
+        for choice in self._choices(self.fixed, others):
+            for bucketed in (False, True):
+                found = Candidate.of(self.basis, choice, bucketed)
+                if found.bucketed != bucketed or (best is not None and found.score >= best.score):
+                    continue
+                if longest.required or not fits(found):
+                    usable = longest.options and self.sound((*choice, longest.options[-1]))
+                    found = self._first(choice, bucketed, longest.options, fits) if usable else found
+                    if not usable or not fits(found):
+                        continue
+                if best is None or found.score < best.score:
+                    best = found
+        return best
+
+    def leanest(self) -> Candidate | None:
+        ends = [Axis(axis.options[-1:], axis.required) for axis in self.axes]
+        candidates = [Candidate.of(self.basis, choice, True) for choice in self._choices(self.fixed, ends)]
+        return min(candidates, key=lambda candidate: (candidate.bytes, candidate.score), default=None)
+
+    def _choices(self, chosen: Choice, axes: Sequence[Axis]) -> Iterator[Choice]:
+        if not axes:
+            yield chosen
+            return
+        if not axes[0].required:
+            yield from self._choices(chosen, axes[1:])
+        for option in axes[0].options:
+            if self.sound((*chosen, option)):
+                yield from self._choices((*chosen, option), axes[1:])
+
+    def _first(
+        self, choice: Choice, bucketed: bool, options: Sequence[Strategy], fits: Callable[[Candidate], bool]
+    ) -> Candidate:
+        low, high = 0, len(options) - 1
+        found = Candidate.of(self.basis, (*choice, options[high]), bucketed)
+        while low < high and fits(found):
+            middle = (low + high) // 2
+            candidate = Candidate.of(self.basis, (*choice, options[middle]), bucketed)
+            if fits(candidate):
+                high, found = middle, candidate
+            else:
+                low = middle + 1
+        return found

@@ -1,0 +1,184 @@
+"""Keeps watch over the steps: picks a plan for each batch, and finds a leaner one when it fails."""
+
+import gc
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from lean_trainer._batches import Size
+from lean_trainer._errors import BudgetError, DoubleBackward, Unsuitable
+from lean_trainer._job import Job
+from lean_trainer._planning.plan import Plan
+from lean_trainer._planning.planner import Planner
+from lean_trainer._step import Outcome, Step, prepared
+
+_MOST_RETRIES = 8
+#: A new plan aims this far below the old, so that slowly growing batches do not need one each.
+_LEANER = 0.9
+#: Batches of half the planned size get a plan of their own once this many have come.
+_SMALL_BATCHES = 4
+
+
+@dataclass
+class _Entry:
+    """A plan, with what has been learnt about the batches that it can take."""
+
+    plan: Plan
+    planned_for: Size
+    fitted: list[Size]
+    failed: list[Size] = field(default_factory=list)
+    steps: int = 0
+    small_batches: int = 0
+
+    def has_fitted(self, size: Size) -> bool:
+        return any(size.within(known) for known in self.fitted)
+
+    def may_fit(self, size: Size) -> bool:
+        return not any(known.within(size) for known in self.failed)
+
+    def note_fit(self, size: Size) -> None:
+        self.steps += 1
+        if not self.has_fitted(size):
+            self.fitted = [*(known for known in self.fitted[-63:] if not known.within(size)), size]
+
+
+class Runner:
+    def __init__(
+        self, job: Job, planner: Planner, given: Plan | None, announce: Callable[[Plan, str], None]
+    ) -> None:
+        self.plan: Plan | None = None
+        #: Whether the last step's shapes had all been measured before.
+        self.familiar = False
+        self._job = job
+        self._planner = planner
+        self._given = given
+        self._announce = announce
+        #: For each kind of step, its plans from the fastest to the leanest.
+        self._entries: dict[object, list[_Entry]] = {}
+        self._in_force: tuple[_Entry, Step] | None = None
+        self._stack = ExitStack()
+
+    def close(self) -> None:
+        self._in_force = None
+        self._stack.close()
+
+    def step(self, batches: Sequence[Any]) -> Outcome:
+        size = Size.of(list(batches))
+        reason, below = "", None
+        for _ in range(_MOST_RETRIES):
+            entry = self._entry_for(batches, size, reason, below)
+            step = None
+            try:
+                self.familiar = entry.steps >= 2 and entry.has_fitted(size)
+                with self._job.meter.watch(familiar=self.familiar):
+                    step = self._put_in_force(entry)
+                    outcome = step.run(batches)
+            except (torch.OutOfMemoryError, Unsuitable, DoubleBackward) as error:
+                if step is not None:
+                    _refuse_retry(step, error)
+                reason, below = self._learn(error, entry, size)
+            else:
+                entry.note_fit(size)
+                if outcome.skipped is None:
+                    self._job.updates += 1
+                    self._planner.commit(entry.plan)
+                return outcome
+            del step
+            self.close()
+            gc.collect()  # Here, because the exception kept the failed step's tensors alive.
+            self._job.meter.refresh()
+        raise BudgetError(
+            f"The step failed under {_MOST_RETRIES} plans in a row, although their trials fitted ({reason}). "
+            "The weights are those of the last whole update. Raise the budget or free some memory.",
+            int(self._job.meter.budget / _LEANER),
+        )
+
+    def _learn(self, error: BaseException, entry: _Entry, size: Size) -> tuple[str, int | None]:
+        """Returns the reason for the next plan, and the peak that it should stay under."""
+        if isinstance(error, torch.OutOfMemoryError):
+            known = entry.has_fitted(size)
+            entry.failed.append(size)
+            if known:
+                return "the step ran out of memory", int(_LEANER * entry.plan.predicted_bytes)
+            return "a larger batch", int(_LEANER * self._job.meter.room)
+        self._entries.clear()
+        if isinstance(error, Unsuitable):
+            self._planner.reject(entry.plan, Unsuitable(error.strategy, error.reason, modules=error.modules))
+            return str(error), None
+        self._job.findings.double_backward = True
+        return "the loss now differentiates itself", None
+
+    def _kind(self, size: Size) -> object:
+        """What a plan depends on, beside the batch's size."""
+        job = self._job
+        groups = [
+            len(group["params"]) for optimizer in job.optimizers()[:1] for group in optimizer.param_groups
+        ]
+        trainable = tuple(parameter.requires_grad for parameter in job.weights.parameters())
+        return size.kind, trainable, tuple(groups), tuple(module.training for module in job.weights.modules())
+
+    def _entry_for(self, batches: Sequence[Any], size: Size, reason: str, below: int | None) -> _Entry:
+        entries = self._entries.get(self._kind(size), [])
+        entry = next((entry for entry in entries if entry.may_fit(size)), None)
+        if entry is None:
+            given, self._given = self._given, None
+            return self._add(
+                batches, size, reason or "the model or the kind of batch has changed", given, below
+            )
+        if not entry.has_fitted(size) and not entry.plan._retryable:
+            # A step that updates inside backward cannot be taken back, so a new size gets a trial first.
+            self.close()
+            if self._planner.fits(batches, entry.plan):
+                entry.fitted.append(size)
+                return entry
+            entry.failed.append(size)
+            return self._entry_for(batches, size, "a larger batch", int(_LEANER * self._job.meter.room))
+        is_small = 2 * size.elements <= entry.planned_for.elements and entry.plan._strained
+        entry.small_batches += is_small and entry is entries[0]
+        if entry.small_batches == _SMALL_BATCHES:
+            entry.small_batches += 1
+            faster = self._add(batches, size, "smaller batches", None, None)
+            entries.insert(0, entries.pop())
+            faster.failed.append(entry.planned_for)
+            return faster
+        return entry
+
+    def _add(
+        self, batches: Sequence[Any], size: Size, reason: str, given: Plan | None, below: int | None
+    ) -> _Entry:
+        self.close()
+        plan = self._planner.plan(batches, preferred=given, below=below)
+        entry = _Entry(plan, size, [size])
+        self._entries.setdefault(self._kind(size), []).append(entry)
+        if self.plan is None:
+            self._announce(plan, "" if given in (None, plan) else "the given plan does not fit")
+        elif plan != self.plan:
+            self._announce(plan, reason)
+        self.plan = plan
+        return entry
+
+    def _put_in_force(self, entry: _Entry) -> Step:
+        if self._in_force is None or self._in_force[0] is not entry:
+            self.close()
+            plan = self.plan = entry.plan
+            step = self._stack.enter_context(
+                prepared(self._job, plan.strategies, bucketed=plan._bucketed, trial=False)
+            )
+            self._in_force = entry, step
+        return self._in_force[1]
+
+
+def _refuse_retry(step: Step, error: BaseException) -> None:
+    if step.updater.committed:
+        raise RuntimeError(
+            f"The step failed after its update had begun ({error}), so some weights may be one step ahead of the "
+            "others. None was stepped twice. Resume from your last checkpoint, with a smaller budget if memory ran out."
+        ) from error
+    if step.spoilt_batch:
+        raise RuntimeError(
+            f"The step failed ({error}) after compute_loss had changed the batch in place, so it cannot be retried. "
+            "The weights are those of the last whole update. Work on a copy of the batch."
+        ) from error

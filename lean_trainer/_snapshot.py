@@ -1,0 +1,169 @@
+"""Going back in time: for a trial, a retried step and a recomputed block."""
+
+import argparse
+import operator
+import pickle
+import random
+import sys
+import types
+from collections import deque
+from collections.abc import Callable, Container, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lean_trainer import _torch
+
+_MODULE_INTERNALS = frozenset(vars(nn.Module()))
+_ATOMS = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device})
+# Larger containers are vocabularies and the like; larger tensors are copied once seen to change.
+_LARGE_CONTAINER = 1024
+_SMALL_TENSOR_BYTES = 4096
+_DEPTH = 5
+
+
+class Snapshot:
+    """The state that a forward pass can change: attributes, buffers and random number generators.
+
+    `written` holds the ids of the tensors that forward passes are known to change in place.
+    """
+
+    def __init__(self, roots: Iterable[Any], device: torch.device, written: Container[int] = ()) -> None:
+        self._written = written
+        self._seen: set[int] = set()
+        self._containers: list[tuple[Any, Any]] = []
+        self._values: list[tuple[Tensor, Tensor]] = []
+        self._generators: list[tuple[Any, Any]] = []
+        defaults = [torch.default_generator, random, np.random]
+        if device.type == "cuda":
+            defaults.append(torch.cuda.default_generators[device.index])
+        for generator in defaults:
+            self._visit_generator(generator)
+        for root in roots:
+            self._visit(root, 0)
+
+    def restore(self, *, generators: bool = True) -> None:
+        for container, contents in self._containers:
+            _refill(container, contents)
+        for tensor, value in self._values:
+            tensor.data.copy_(value)  # Through `.data`, so that a graph that saved it stays valid.
+        if generators:
+            for generator, state in self._generators:
+                _set_state(generator, state)
+
+    def generators_moved(self) -> bool:
+        return any(_as_bytes(_get_state(g)) != _as_bytes(s) for g, s in self._generators)
+
+    @contextmanager
+    def revisited(self) -> Iterator[None]:
+        """Runs code in this snapshot's past, and comes back to the present."""
+        present = object.__new__(Snapshot)
+        present._containers = [(container, container.copy()) for container, _ in self._containers]
+        present._values = [(tensor, tensor.detach().clone()) for tensor, _ in self._values]
+        present._generators = [(generator, _get_state(generator)) for generator, _ in self._generators]
+        self.restore()
+        try:
+            yield
+        finally:
+            present.restore()
+
+    def _visit(self, value: Any, depth: int) -> None:
+        if type(value) in _ATOMS or id(value) in self._seen or depth > _DEPTH:
+            return
+        self._seen.add(id(value))
+        if isinstance(value, nn.Module):
+            self._visit_module(value)
+        elif isinstance(value, Tensor):
+            if id(value) in self._written:
+                self._values.append((value, value.detach().clone()))
+        elif isinstance(value, _GENERATORS):
+            self._visit_generator(value)
+        elif isinstance(value, dict | list | set | deque | tuple):
+            if len(value) <= _LARGE_CONTAINER:
+                if type(value) in _COPYABLE:
+                    self._containers.append((value, value.copy()))  # type: ignore[union-attr]
+                for item in value.values() if isinstance(value, dict) else value:
+                    self._visit(item, depth + 1)
+        elif _is_plain_object(value):
+            self._visit(vars(value), depth)
+
+    def _visit_module(self, module: nn.Module) -> None:
+        attributes = vars(module)
+        self._containers.append((attributes, attributes.copy()))
+        parameters, buffers, children = (attributes[name] for name in _torch.MODULE_REGISTRIES)
+        if buffers:
+            self._containers.append((buffers, buffers.copy()))
+        for buffer in buffers.values():
+            if type(buffer) is Tensor and id(buffer) not in self._seen and _is_small(buffer):
+                self._seen.add(id(buffer))
+                self._values.append((buffer, buffer.detach().clone()))
+        for registry in (parameters, buffers, children):
+            for item in registry.values():
+                self._visit(item, 0)
+        for name in attributes.keys() - _MODULE_INTERNALS:
+            self._visit(attributes[name], 1)
+
+    def _visit_generator(self, generator: Any) -> None:
+        self._generators.append((generator, _get_state(generator)))
+
+
+_GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+_COPYABLE = (dict, list, set, deque, type(nn.Module()._forward_hooks))
+
+
+def _is_small(tensor: Tensor) -> bool:
+    dense = tensor.layout is torch.strided and tensor.is_contiguous()
+    return dense and tensor.nbytes <= _SMALL_TENSOR_BYTES and not tensor.is_inference()
+
+
+def _is_plain_object(value: Any) -> bool:
+    """Configurations and caches, but not loggers, locks, optimizers or the trainer itself."""
+    if isinstance(value, types.SimpleNamespace | argparse.Namespace):
+        return True
+    if callable(value) or type(getattr(value, "__dict__", None)) is not dict:
+        return False
+    homes = {cls.__module__.partition(".")[0] for cls in type(value).__mro__[:-1]} - {"abc", "typing"}
+    return not (homes & {"torch", "lean_trainer"} or homes & sys.stdlib_module_names)
+
+
+def _refill(container: Any, contents: Any) -> None:
+    if isinstance(container, dict):
+        if container.keys() != contents.keys() or not all(
+            map(operator.is_, container.values(), contents.values())
+        ):
+            container.clear()
+            container.update(contents)
+    elif len(container) != len(contents) or not all(map(operator.is_, container, contents)):
+        container.clear()
+        refill: Callable[[Any], None] = container.update if isinstance(container, set) else container.extend
+        refill(contents)
+
+
+def _get_state(generator: Any) -> Any:
+    if isinstance(generator, torch.Generator):
+        return generator.clone_state()
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, random.SystemRandom):
+        return None
+    return generator.getstate() if hasattr(generator, "getstate") else generator.get_state()
+
+
+def _set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, torch.Generator):
+        with _torch.unobserved():
+            generator.set_state(state.get_state())
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif state is not None:
+        (generator.setstate if hasattr(generator, "setstate") else generator.set_state)(state)
+
+
+def _as_bytes(state: Any) -> bytes:
+    if isinstance(state, torch.Generator):
+        with _torch.unobserved():
+            return state.get_state().numpy().tobytes()
+    return pickle.dumps(state)

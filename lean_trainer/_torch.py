@@ -1,0 +1,113 @@
+"""Every private name of torch that the package uses."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+__all__ = ["BatchNorm", "NormWithStatistics", "TorchDispatchMode"]
+
+BatchNorm = nn.modules.batchnorm._BatchNorm
+NormWithStatistics = nn.modules.batchnorm._NormBase
+STEP_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+MODULE_REGISTRIES = ("_parameters", "_buffers", "_modules")
+
+
+def unobserved() -> AbstractContextManager[Any]:
+    """Runs operators past every dispatch mode."""
+    return _disable_current_modes()
+
+
+def as_plain_tensors() -> AbstractContextManager[Any]:
+    """Runs functions past the `__torch_function__` of tensor subclasses."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def storage_id(storage: torch.UntypedStorage) -> int:
+    return storage._cdata
+
+
+def version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    with unobserved():
+        return tensor._indices(), tensor._values()
+
+
+def op_name(op: Any) -> str:
+    return str(op._schema.name).rpartition("::")[2]
+
+
+def op_packet(op: Any) -> Any:
+    return op._overloadpacket
+
+
+def op_parameters(op: Any) -> list[tuple[str, bool]]:
+    """The name of each of an operator's parameters, and whether the operator writes to it."""
+    return [(a.name, a.alias_info is not None and a.alias_info.is_write) for a in op._schema.arguments]
+
+
+def op_allocates(op: Any) -> bool:
+    return any(result.alias_info is None for result in op._schema.returns)
+
+
+def saved(node: Any, name: str) -> Any:
+    """What an autograd node keeps for its backward."""
+    return getattr(node, f"_saved_{name}")
+
+
+def input_shapes(node: Any) -> list[Sequence[int]]:
+    """The shapes of the tensors whose gradients flow into an autograd node."""
+    return [meta.shape for meta in node._input_metadata]
+
+
+def norms(tensors: list[Tensor], dtype: torch.dtype | None) -> Sequence[Tensor]:
+    return torch._foreach_norm(tensors, 2.0, dtype=dtype)
+
+
+def multiply_all(tensors: list[Tensor], factor: Any) -> None:
+    torch._foreach_mul_(tensors, factor)
+
+
+def move_own_tensors(module: nn.Module, device: torch.device) -> None:
+    """Moves one module as `Module.to` would, through any override of `_apply` or `Tensor.to`."""
+    if type(module)._apply is nn.Module._apply:
+        module._apply(lambda tensor: tensor.to(device), recurse=False)
+    else:
+        module.to(device)
+
+
+def attention_kernels() -> list[SDPBackend]:
+    return list(torch.nn.attention._cur_sdpa_kernel_backends())
+
+
+def function_modes() -> list[Any]:
+    return list(torch.overrides._get_current_function_mode_stack())
+
+
+@contextmanager
+def expandable_segments() -> Iterator[None]:
+    """Lets the CUDA allocator grow one mapping, so that holes between blocks do not eat the budget."""
+    before = torch.cuda.memory._snapshot()["allocator_settings"]
+    if before["expandable_segments"]:
+        yield
+        return
+    # Setting one option resets the others, so the user's own are given again.
+    own = before["PYTORCH_CUDA_ALLOC_CONF"].split(",")
+    others = [option for option in own if option and "expandable_segments" not in option]
+    torch._C._accelerator_setAllocatorSettings(",".join([*others, "expandable_segments:True"]))
+    try:
+        yield
+    finally:
+        torch._C._accelerator_setAllocatorSettings(",".join([*others, "expandable_segments:False"]))
+
+
+def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
+    """Tells a scheduler that its optimizer has stepped, when a replacement did so in its place."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]

@@ -1,0 +1,30 @@
+"""The memory strategies, and what it takes to write one."""
+
+from lean_trainer._costs.cost import Cost
+from lean_trainer.strategies._registry import register
+from lean_trainer.strategies.autocast import Autocast
+from lean_trainer.strategies.base import Setup, Situation, Strategy
+from lean_trainer.strategies.checkpointing import Checkpointing
+from lean_trainer.strategies.chunked_loss import ChunkedLoss
+from lean_trainer.strategies.half import Half
+from lean_trainer.strategies.ladder import FactoredOptimizer, StatelessOptimizer
+from lean_trainer.strategies.microbatch import Microbatch
+from lean_trainer.strategies.offload_optimizer import OffloadOptimizer
+from lean_trainer.strategies.step_in_backward import StepInBackward
+
+__all__ = [
+    "Autocast",
+    "Checkpointing",
+    "ChunkedLoss",
+    "Cost",
+    "FactoredOptimizer",
+    "Half",
+    "Microbatch",
+    "OffloadOptimizer",
+    "Setup",
+    "Situation",
+    "StatelessOptimizer",
+    "StepInBackward",
+    "Strategy",
+    "register",
+]

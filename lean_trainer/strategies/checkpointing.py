@@ -1,0 +1,143 @@
+"""Recomputes as many blocks as the budget needs."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from torch import nn
+
+from lean_trainer._costs.cost import Cost
+from lean_trainer._costs.profile import Block
+from lean_trainer._errors import Unsuitable
+from lean_trainer._patching import patched
+from lean_trainer.strategies._blocks import find_blocks
+from lean_trainer.strategies._recompute import NAME, WRITES_INPUT, Recomputer
+from lean_trainer.strategies._registry import register
+from lean_trainer.strategies.base import Setup, Situation, Strategy
+
+_MOST_OPTIONS = 48
+
+
+@register
+class Checkpointing(Strategy):
+    """Keeps only the inputs of some blocks, and runs those blocks again in the backward pass."""
+
+    name = NAME
+    order = 30
+
+    def __init__(self) -> None:
+        self._blocks: tuple[Block, ...] = ()
+        self._found = 0
+        self._avoid: frozenset[str] = frozenset()
+        self._copy_inputs: frozenset[str] = frozenset()
+        self._failure = ""
+
+    def options(self, situation: Situation) -> Sequence[Strategy]:
+        profile = situation._basis.profile
+        blocks = find_blocks(profile, self._avoid)
+        if not blocks:
+            own = "the model already recomputes its blocks" if profile.trace.rerun else ""
+            raise Unsuitable(
+                self.name, self._failure or own or "no submodule keeps more than its input and output"
+            )
+        # The last block's tensors would be made again at once, so they are dropped only if that helps.
+        if len(blocks) > 1 and max(profile.peaks(blocks[:-1], 1.0, "freed")) <= max(
+            profile.peaks(blocks, 1.0, "freed")
+        ):
+            useful = len(blocks) - 1
+        else:
+            useful = len(blocks)
+        counts = {math.ceil(useful * step / _MOST_OPTIONS) for step in range(1, _MOST_OPTIONS + 1)}
+        return [self._with(_blocks=blocks[:count], _found=len(blocks)) for count in sorted(counts)]
+
+    def estimate(self, cost: Cost) -> None:
+        cost._recomputed = self._blocks
+
+    def describe(self) -> str:
+        left = f"; not {self._failure}" if self._failure else ""
+        return f"recomputes {len(self._blocks)} of {self._found} blocks{left}" if self._blocks else ""
+
+    def _amended(self, error: Exception, *, required: bool) -> Strategy | None:
+        if not isinstance(error, Unsuitable) or self._avoid.issuperset(error.modules):
+            return None
+        first = error.modules[0]
+        if error.reason == WRITES_INPUT and first not in self._copy_inputs:
+            return self._with(_copy_inputs=self._copy_inputs | {first})
+        return self._with(_avoid=self._avoid.union(error.modules), _failure=f"{first}: {error.reason}")
+
+    @contextmanager
+    def apply(self, setup: Setup) -> Iterator[None]:
+        recomputer = Recomputer(setup.device, setup._findings.written, setup.trial, self._copy_inputs)
+        setup.forward_contexts.append(recomputer.switch.set)
+        runs: dict[str, dict[int, int]] = {}
+        names = {module: name for name, module in setup.model.named_modules()}
+        with ExitStack() as stack:
+            for block in self._blocks:
+                if block.children is None:
+                    module = setup.model.get_submodule(block.module)
+                    stack.enter_context(patched(module, _whole, recomputer, block.module))
+                else:
+                    runs.setdefault(block.module, {})[block.children[0]] = block.children[1]
+            for name, stops in runs.items():
+                stack.enter_context(
+                    patched(setup.model.get_submodule(name), _in_runs, recomputer, names, stops)
+                )
+            stack.enter_context(_without_generation_cache(setup.model))
+            yield
+
+
+def _whole(
+    recomputer: Recomputer,
+    name: str,
+    module: nn.Module,
+    forward: Callable[..., Any],
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    return recomputer.run((name,), [module], forward, args, kwargs)
+
+
+def _in_runs(
+    recomputer: Recomputer,
+    names: dict[nn.Module, str],
+    stops: dict[int, int],
+    module: nn.Sequential,
+    forward: Any,
+    /,
+    input: Any,
+) -> Any:
+    layers, start = list(module), 0
+    while start < len(layers):
+        run = layers[start : stops.get(start, start + 1)]
+        if start in stops:
+            input = recomputer.run(
+                tuple(names[layer] for layer in run), run, functools.partial(_chain, run), (input,), {}
+            )
+        else:
+            input = _chain(run, input)
+        start += len(run)
+    return input
+
+
+def _chain(layers: Sequence[nn.Module], value: Any) -> Any:
+    for layer in layers:
+        value = layer(value)
+    return value
+
+
+@contextmanager
+def _without_generation_cache(model: nn.Module) -> Iterator[None]:
+    """A decoder's key-value cache would hold on to part of what recomputing lets go."""
+    configs = {
+        id(c): c for m in model.modules() if getattr(c := vars(m).get("config"), "use_cache", None) is True
+    }
+    try:
+        for config in configs.values():
+            config.use_cache = False  # type: ignore[union-attr]
+        yield
+    finally:
+        for config in configs.values():
+            config.use_cache = True  # type: ignore[union-attr]

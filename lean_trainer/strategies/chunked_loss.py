@@ -1,0 +1,100 @@
+"""Keeps a large vocabulary's logits from ever existing whole."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lean_trainer._errors import Unsuitable
+from lean_trainer._patching import Switch, patched
+from lean_trainer.strategies._lazy_logits import NAME, Head, lazy_logits
+from lean_trainer.strategies._registry import register
+from lean_trainer.strategies.base import Setup, Situation, Strategy
+
+
+@register
+class ChunkedLoss(Strategy):
+    """The output layer returns a promise of its logits, which `cross_entropy` redeems a chunk at a time.
+
+    Any use that the promise does not know turns it into the real tensor, so the result is always right.
+    """
+
+    name = NAME
+    order = 20
+    conflicts = {"double_backward": "the chunked loss can be differentiated only once"}
+
+    def __init__(self) -> None:
+        self._heads: tuple[str, ...] = ()
+
+    def options(self, situation: Situation) -> Sequence[Strategy]:
+        modules = situation.model.named_modules()
+        linears = {
+            name: m for name, m in modules if type(m).forward is nn.Linear.forward and _is_ordinary(m.weight)
+        }
+        if not linears:
+            raise Unsuitable(self.name, "the model has no nn.Linear to end in")
+        # The output layer is the last one or the widest, and the profile shows whether the guess was right.
+        widest = max(linear.out_features for linear in linears.values())
+        wide = [name for name, linear in linears.items() if linear.out_features == widest]
+        return [
+            self._with(_heads=tuple(dict.fromkeys([*(wide if len(wide) == 1 else ()), list(linears)[-1]])))
+        ]
+
+    def describe(self) -> str:
+        return (
+            "the logits exist only a chunk at a time"
+            if self._heads
+            else "no effect: the loss needs the whole logits"
+        )
+
+    def _amended(self, error: Exception, *, required: bool) -> Strategy | None:
+        return _Idle() if required and isinstance(error, Unsuitable) and not isinstance(self, _Idle) else None
+
+    @contextmanager
+    def apply(self, setup: Setup) -> Iterator[None]:
+        state = _State()
+        setup.forward_contexts.append(lambda: state.forward(checking=setup.trial and bool(self._heads)))
+        with ExitStack() as patches:
+            for name in self._heads:
+                patches.enter_context(patched(setup.model.get_submodule(name), _promise, state))
+            yield
+
+
+class _Idle(ChunkedLoss):
+    """What a required chunked loss comes to where the logits are needed whole."""
+
+    def options(self, situation: Situation) -> Sequence[Strategy]:
+        return [self]
+
+
+@dataclass
+class _State:
+    switch: Switch = field(default_factory=Switch)
+    chunked: bool = False
+
+    @contextmanager
+    def forward(self, *, checking: bool) -> Iterator[None]:
+        self.chunked = False
+        with self.switch.set():
+            yield
+        if checking and not self.chunked:
+            raise Unsuitable(NAME, "the output layer does not lead straight to cross_entropy")
+
+    def note_use(self) -> None:
+        self.chunked = True
+
+
+def _is_ordinary(weight: Any) -> bool:
+    return type(weight) is nn.Parameter and weight.is_floating_point()
+
+
+def _promise(state: _State, module: nn.Linear, forward: Callable[..., Tensor], /, input: Tensor) -> Tensor:
+    ordinary = type(input) is Tensor and input.ndim > 1 and input.numel() and not input.is_nested
+    if not (state.switch.on and torch.is_grad_enabled() and ordinary):
+        return forward(input)
+    return lazy_logits(
+        input, Head(module.weight, module.bias, input.device, state.note_use), lambda: forward(input)
+    )

@@ -1,0 +1,18 @@
+import pytest
+import torch
+from support import seed
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(autouse=True)
+def _seeded(request, monkeypatch):
+    torch.set_num_threads(4 if request.node.get_closest_marker("gpu") else 1)
+    if not request.node.get_closest_marker("gpu"):  # The other tests are about the CPU, on any machine.
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    seed(0)

@@ -1,0 +1,215 @@
+"""The plain loop that everything is judged against, small models, and a meter that shares no code with ours."""
+
+import copy
+import random
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.profiler import ProfilerActivity, profile
+
+from lean_trainer import Trainer
+
+# The largest error in a run's weight changes, relative to the plain loop's changes.
+TOLERANCE = {"exact": 2e-3, "standard": 0.08}
+ALL_SAVERS = ("checkpointing", "microbatch", "chunked_loss", "step_in_backward", "offload_optimizer")
+
+
+def seed(value=0):
+    torch.manual_seed(value)
+    random.seed(value)
+    np.random.seed(value)
+
+
+def sgd(parameters):
+    return torch.optim.SGD(parameters, lr=0.05, momentum=0.9)
+
+
+def adamw(parameters):
+    # A large eps keeps Adam from turning the rounding noise of a zero gradient into a full step.
+    return torch.optim.AdamW(parameters, lr=1e-3, eps=1e-4)
+
+
+def default_loss(model, batch):
+    if isinstance(batch, dict):
+        return model(**batch)["loss"]
+    *inputs, target = batch
+    output = model(*inputs)
+    if target.is_floating_point():
+        return F.mse_loss(output, target)
+    return F.cross_entropy(output.flatten(0, -2), target.flatten())
+
+
+def plain_loop(model, batches, loss=default_loss, optimizer=sgd, clip_norm=None, scheduler=None, epochs=1):
+    seed(1)
+    stepper = optimizer(list(model.parameters()))
+    schedule = scheduler and scheduler(stepper)
+    losses = []
+    for _ in range(epochs):
+        for batch in batches:
+            value = loss(model, batch)
+            value = value["loss"] if isinstance(value, dict) else value
+            value.backward()
+            if clip_norm:
+                nn.utils.clip_grad_norm_(model.parameters(), clip_norm)
+            stepper.step()
+            stepper.zero_grad()
+            if schedule:
+                schedule.step()
+            losses.append(value.item())
+            del value
+    return losses
+
+
+def peak_of(work, model):
+    """The CPU allocator's own record of `work`, plus the model that was there before."""
+    tensors = [*model.parameters(), *model.buffers()]
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
+        for tensor in tensors:  # The profiler sees memory freed only if it saw it allocated.
+            tensor.data = tensor.data.clone()
+        result = work()
+    events = [e for e in recording.profiler.kineto_results.events() if e.name() == "[memory]"]
+    sizes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+    return int(np.cumsum(sizes).max()), result
+
+
+def plain_peak(model, batches, **options):
+    model = copy.deepcopy(model)
+    return peak_of(lambda: plain_loop(model, batches[:2], **options), model)[0]
+
+
+def with_loss(loss):
+    class WithLoss(Trainer):
+        def compute_loss(self, batch):
+            return loss(self.model, batch)
+
+    return WithLoss
+
+
+def drift(model, reference, start):
+    """How far the model is from the reference, as a share of how far the reference moved."""
+    ours, theirs, before = (
+        torch.cat([p.detach().cpu().flatten().to(torch.complex128) for p in m.parameters()])
+        for m in (model, reference, start)
+    )
+    assert (theirs - before).norm() > 0, "the reference did not train"
+    return ((ours - theirs).norm() / (theirs - before).norm()).item()
+
+
+@dataclass
+class Comparison:
+    result: object
+    trainer: Trainer
+    reference: nn.Module
+    plain_bytes: int
+
+    @property
+    def names(self):
+        return {strategy.name for strategy in self.result.plan.strategies}
+
+    @property
+    def share(self):
+        return self.result.peak_bytes / self.plain_bytes
+
+
+def compare(
+    model,
+    batches,
+    *,
+    share=None,
+    loss=None,
+    optimizer=sgd,
+    clip_norm=None,
+    tolerance=None,
+    trainer_class=None,
+    **options,
+):
+    """Trains a copy in a plain loop and another under `share` of that loop's peak, and checks that they agree."""
+    plain = {"loss": loss or default_loss, "optimizer": optimizer, "clip_norm": clip_norm}
+    plain_bytes = plain_peak(model, batches, **plain)
+    reference, ours = copy.deepcopy(model), copy.deepcopy(model)
+    losses = plain_loop(reference, batches, **plain)
+    options.setdefault("fidelity", "exact")
+    budget = share and int(share * plain_bytes)
+    kind = trainer_class or (with_loss(loss) if loss else Trainer)
+    trainer = kind(ours, budget, optimizer=optimizer, clip_norm=clip_norm, device="cpu", **options)
+    seed(1)
+    result = trainer.fit(batches)
+    tolerance = tolerance or TOLERANCE[result.plan.fidelity]
+    assert drift(ours, reference, model) <= tolerance
+    np.testing.assert_allclose(result.losses, losses, rtol=tolerance, atol=1e-6)
+    torch.testing.assert_close(
+        dict(ours.named_buffers()), dict(reference.named_buffers()), rtol=tolerance, atol=tolerance
+    )
+    assert result.peak_bytes <= trainer.budget
+    assert_untouched(ours)
+    return Comparison(result, trainer, reference, plain_bytes)
+
+
+def assert_untouched(model):
+    for module in model.modules():
+        assert "forward" not in vars(module)
+        assert not module._forward_hooks
+    for parameter in model.parameters():
+        assert parameter.grad is None
+        assert not parameter._post_accumulate_grad_hooks
+
+
+def assert_same_bits(model, other):
+    torch.testing.assert_close(model.state_dict(), other.state_dict(), rtol=0, atol=0, check_device=False)
+
+
+class Residual(nn.Module):
+    def __init__(self, width, middle=None):
+        super().__init__()
+        self.up = nn.Linear(width, 4 * width)
+        self.middle = middle or nn.Identity()
+        self.down = nn.Linear(4 * width, width)
+
+    def forward(self, x):
+        return x + 0.5 * self.down(F.gelu(self.middle(self.up(x))))
+
+
+def tower(depth=8, width=16, outputs=4, block=Residual):
+    return nn.Sequential(
+        nn.Linear(8, width), *(block(width) for _ in range(depth)), nn.Linear(width, outputs)
+    )
+
+
+def flat(width=128, depth=6):
+    return nn.Sequential(*(layer for _ in range(depth) for layer in (nn.Linear(width, width), nn.Tanh())))
+
+
+def classes(rows=256, count=3):
+    return [(torch.randn(rows, 8), torch.randint(4, (rows,))) for _ in range(count)]
+
+
+def values(rows=4, width=128, count=3):
+    return [(torch.randn(rows, width), torch.randn(rows, width)) for _ in range(count)]
+
+
+class Language(nn.Module):
+    def __init__(self, vocabulary=512, width=16, depth=2, finish=None, **loss_options):
+        super().__init__()
+        self.embedding = nn.Embedding(vocabulary, width)
+        self.blocks = nn.ModuleList(Residual(width) for _ in range(depth))
+        self.head = nn.Linear(width, vocabulary, bias=False)
+        self.head.weight = self.embedding.weight
+        nn.init.normal_(self.embedding.weight, std=0.3)
+        self.finish, self.loss_options = finish, loss_options
+
+    def forward(self, input_ids, labels):
+        hidden = self.embedding(input_ids)
+        for block in self.blocks:
+            hidden = block(hidden)
+        logits = self.head(hidden)
+        logits = self.finish(logits) if self.finish else logits
+        shifted = logits[:, :-1].float().reshape(-1, logits.size(-1))
+        return {"loss": F.cross_entropy(shifted, labels[:, 1:].reshape(-1), **self.loss_options)}
+
+
+def tokens(rows=16, length=24, vocabulary=512, count=3):
+    batches = [torch.randint(vocabulary, (rows, length)) for _ in range(count)]
+    return [{"input_ids": ids, "labels": ids.clone()} for ids in batches]
