@@ -18,6 +18,4 @@ loader = windows(library_text(), rows=32, length=96)
 
 result = Trainer(model, budget=arguments.budget, lr=3e-3, device="cpu").fit(loader, steps=arguments.steps)
 
-print(
-    f"The loss fell from {result.losses[0]:.2f} to {result.losses[-1]:.2f} in {result.peak_bytes / 1e6:.1f} MB."
-)
+print(f"The loss fell from {result.losses[0]:.2f} to {result.losses[-1]:.2f} in {result.peak_bytes / 1e6:.1f} MB.")

@@ -23,9 +23,7 @@ def check_model(model: object) -> None:
             "its layers as attributes or in an nn.ModuleList."
         )
     if any(parameter.is_meta for parameter in model.parameters()):
-        raise ValueError(
-            "The model has weights on the meta device. Load or initialise them on the CPU first."
-        )
+        raise ValueError("The model has weights on the meta device. Load or initialise them on the CPU first.")
 
 
 def resolve_device(device: str | int | torch.device | None) -> torch.device:
@@ -51,9 +49,7 @@ def resolve_device(device: str | int | torch.device | None) -> torch.device:
 def resolve_budget(budget: object, device: torch.device) -> int | None:
     if budget is None:
         return None
-    total = (
-        torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else host_memory()[1]
-    )
+    total = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else host_memory()[1]
     return parse_budget(budget, total)
 
 
@@ -84,9 +80,7 @@ def resolve_callbacks(callbacks: Iterable[Callback]) -> list[Callback]:
     found = [callbacks] if isinstance(callbacks, Callback) else list(callbacks)
     for callback in found:
         if not isinstance(callback, Callback):
-            raise TypeError(
-                f"callbacks= takes instances of lean_trainer.callbacks.Callback, not {callback!r}."
-            )
+            raise TypeError(f"callbacks= takes instances of lean_trainer.callbacks.Callback, not {callback!r}.")
     return found
 
 

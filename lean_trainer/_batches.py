@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -94,9 +95,7 @@ class Size:
     @classmethod
     def of(cls, batch: Any) -> "Size":
         found = dict(tensors(batch))
-        kind = {
-            (tuple(k for k in path if not isinstance(k, int)), t.dtype, t.ndim) for path, t in found.items()
-        }
+        kind = {(tuple(k for k in path if not isinstance(k, int)), t.dtype, t.ndim) for path, t in found.items()}
         shapes = {path: tuple(tensor.shape) for path, tensor in found.items()}
         return cls(shapes, sum(tensor.numel() for tensor in found.values()), frozenset(kind))
 
@@ -150,7 +149,7 @@ class Rows:
     def split(self, batch: Any, pieces: int) -> list[Any]:
         size, longer = divmod(self.count, pieces)
         edges = [index * size + min(index, longer) for index in range(pieces + 1)]
-        return [self.take(batch, slice(a, b)) for a, b in zip(edges, edges[1:], strict=False) if b > a]
+        return [self.take(batch, slice(a, b)) for a, b in itertools.pairwise(edges) if b > a]
 
 
 def _lengths(value: Any, path: Path, *, lists: bool) -> Iterator[tuple[Path, int]]:

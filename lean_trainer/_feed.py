@@ -26,9 +26,7 @@ class Feed:
         return self._exhausted or self._served == self._steps_per_epoch()
 
     def _steps_per_epoch(self) -> int | None:
-        with suppress(
-            TypeError, NotImplementedError
-        ):  # A DataLoader over a stream has a __len__ that raises.
+        with suppress(TypeError, NotImplementedError):  # A DataLoader over a stream has a __len__ that raises.
             if isinstance(self._loader, Sized):
                 return -(-len(self._loader) // self._accumulate)
         return None

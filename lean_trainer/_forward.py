@@ -52,11 +52,7 @@ class Forward:
     def __call__(self, batch: Any) -> Loss:
         job = self._job
         # New containers in any case, since popping the labels off a batch is common.
-        batch = (
-            _batches.clone(batch)
-            if job.findings.copies_batch
-            else _batches.map_leaves(lambda leaf: leaf, batch)
-        )
+        batch = _batches.clone(batch) if job.findings.copies_batch else _batches.map_leaves(lambda leaf: leaf, batch)
         batch = job.move_batch(batch)
         if self._widens_inputs:
             batch = widened(batch)
@@ -86,6 +82,4 @@ class Forward:
             if self.scale == 1:
                 return torch.autograd.grad(outputs, inputs, **keywords)
             grads = torch.autograd.grad([output * self.scale for output in outputs], inputs, **keywords)
-            return _batches.map_leaves(
-                lambda grad: None if grad is None else widened(grad) / self.scale, grads
-            )
+            return _batches.map_leaves(lambda grad: None if grad is None else widened(grad) / self.scale, grads)

@@ -96,9 +96,7 @@ def _indices(name: str, named: dict[str, Any]) -> list[tuple[Tensor, int]]:
         return []
     if name.startswith("nll_loss"):
         target = named["target"]
-        return [
-            (target.masked_fill(target == named["ignore_index"], 0), source.shape[min(1, source.ndim - 1)])
-        ]
+        return [(target.masked_fill(target == named["ignore_index"], 0), source.shape[min(1, source.ndim - 1)])]
     if "index" in named:
         return [(named["index"], source.shape[named["dim"]])]
     found, dim = [], 0

@@ -130,4 +130,4 @@ class Job:
 
     def update_order(self) -> list[Tensor]:
         arrival = self.findings.arrival
-        return sorted(reversed(self.trainable()), key=lambda parameter: arrival.get(parameter, len(arrival)))
+        return sorted(self.trainable()[::-1], key=lambda parameter: arrival.get(parameter, len(arrival)))

@@ -46,9 +46,7 @@ class _Entry:
 
 
 class Runner:
-    def __init__(
-        self, job: Job, planner: Planner, given: Plan | None, announce: Callable[[Plan, str], None]
-    ) -> None:
+    def __init__(self, job: Job, planner: Planner, given: Plan | None, announce: Callable[[Plan, str], None]) -> None:
         self.plan: Plan | None = None
         #: Whether the last step's shapes had all been measured before.
         self.familiar = False
@@ -114,9 +112,7 @@ class Runner:
     def _kind(self, size: Size) -> object:
         """What a plan depends on, beside the batch's size."""
         job = self._job
-        groups = [
-            len(group["params"]) for optimizer in job.optimizers()[:1] for group in optimizer.param_groups
-        ]
+        groups = [len(group["params"]) for optimizer in job.optimizers()[:1] for group in optimizer.param_groups]
         trainable = tuple(parameter.requires_grad for parameter in job.weights.parameters())
         return size.kind, trainable, tuple(groups), tuple(module.training for module in job.weights.modules())
 
@@ -125,9 +121,7 @@ class Runner:
         entry = next((entry for entry in entries if entry.may_fit(size)), None)
         if entry is None:
             given, self._given = self._given, None
-            return self._add(
-                batches, size, reason or "the model or the kind of batch has changed", given, below
-            )
+            return self._add(batches, size, reason or "the model or the kind of batch has changed", given, below)
         if not entry.has_fitted(size) and not entry.plan._retryable:
             # A step that updates inside backward cannot be taken back, so a new size gets a trial first.
             self.close()
@@ -146,9 +140,7 @@ class Runner:
             return faster
         return entry
 
-    def _add(
-        self, batches: Sequence[Any], size: Size, reason: str, given: Plan | None, below: int | None
-    ) -> _Entry:
+    def _add(self, batches: Sequence[Any], size: Size, reason: str, given: Plan | None, below: int | None) -> _Entry:
         self.close()
         plan = self._planner.plan(batches, preferred=given, below=below)
         entry = _Entry(plan, size, [size])
@@ -164,9 +156,7 @@ class Runner:
         if self._in_force is None or self._in_force[0] is not entry:
             self.close()
             plan = self.plan = entry.plan
-            step = self._stack.enter_context(
-                prepared(self._job, plan.strategies, bucketed=plan._bucketed, trial=False)
-            )
+            step = self._stack.enter_context(prepared(self._job, plan.strategies, bucketed=plan._bucketed, trial=False))
             self._in_force = entry, step
         return self._in_force[1]
 

@@ -131,9 +131,7 @@ def _is_plain_object(value: Any) -> bool:
 
 def _refill(container: Any, contents: Any) -> None:
     if isinstance(container, dict):
-        if container.keys() != contents.keys() or not all(
-            map(operator.is_, container.values(), contents.values())
-        ):
+        if container.keys() != contents.keys() or not all(map(operator.is_, container.values(), contents.values())):
             container.clear()
             container.update(contents)
     elif len(container) != len(contents) or not all(map(operator.is_, container, contents)):

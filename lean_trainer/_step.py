@@ -41,9 +41,7 @@ def prepared(job: Job, strategies: Iterable[Strategy], *, bucketed: bool, trial:
     with applied(job, strategies, trial=trial) as setup:
         optimizer, facts = job.optimizer(setup._replacement), job.optimizer_facts(setup._replacement)
         dtypes = working_dtypes(job, setup)
-        layout = Layout(
-            job.update_order(), facts, dtypes, job.device, bucketed=bucketed, offloaded=setup._offloaded
-        )
+        layout = Layout(job.update_order(), facts, dtypes, job.device, bucketed=bucketed, offloaded=setup._offloaded)
         placement.offload(optimizer, layout.offloaded)
         job.weights.arrange(job.device, dtypes, near=set(layout.parameters) - layout.offloaded)
         placement.place(optimizer, job.device, layout.offloaded)
@@ -67,9 +65,7 @@ class Step:
         self._scale: LossScale | None = None
         if setup._initial_scale is not None:
             self._scale = (
-                LossScale(setup._initial_scale)
-                if setup.trial
-                else job.loss_scale or LossScale(setup._initial_scale)
+                LossScale(setup._initial_scale) if setup.trial else job.loss_scale or LossScale(setup._initial_scale)
             )
             job.loss_scale = job.loss_scale if setup.trial else self._scale
 
@@ -152,9 +148,7 @@ class Step:
             loss.backward()
             return
         with warnings.catch_warnings():
-            warnings.filterwarnings(
-                "ignore", "Using backward.. with create_graph"
-            )  # The step clears the cycle.
+            warnings.filterwarnings("ignore", "Using backward.. with create_graph")  # The step clears the cycle.
             loss.backward(create_graph=True)
 
     def _show_gradients(self, hook: Any, factor: float) -> Tensor:
@@ -177,9 +171,7 @@ class Step:
         elif not counted:
             outcome.skipped = "no label counts toward the loss"
         else:
-            outcome.skipped = (
-                "the gradient is not finite" if loss_is_finite else f"the loss is {outcome.loss}"
-            )
+            outcome.skipped = "the gradient is not finite" if loss_is_finite else f"the loss is {outcome.loss}"
         return outcome
 
     def _search_line(self, batches: Sequence[Any], loss: float, factor: float) -> None:
@@ -193,9 +185,7 @@ class Step:
             gradients.clear(self._parameters)
             tally = self._gather_gradients(batches, 1.0)
             norm = gradients.total_norm(gradients.norms(self._parameters)) * tally.correction
-            gradients.scale(
-                self._parameters, tally.correction * gradients.clip_factor(norm, self._job.clip_norm)
-            )
+            gradients.scale(self._parameters, tally.correction * gradients.clip_factor(norm, self._job.clip_norm))
             return torch.tensor(tally.loss(), dtype=torch.float64)
 
         self.updater.step_with_closure(closure)
@@ -215,15 +205,11 @@ class Step:
                 if not math.isfinite(norm.item()) and not self.setup.trial:
                     return self._skip(outcome, counted=True)
                 if _versions([batch]) != marks:
-                    raise Unsuitable(
-                        in_backward.NAME, "clipping needs a second pass, and the first changed the batch"
-                    )
+                    raise Unsuitable(in_backward.NAME, "clipping needs a second pass, and the first changed the batch")
                 factor = gradients.clip_factor(norm, job.clip_norm)
                 del loss
                 past.restore()
-        finite = in_backward.backward_and_update(
-            loss.value, self.updater, job.meter, factor, checking=self.setup.trial
-        )
+        finite = in_backward.backward_and_update(loss.value, self.updater, job.meter, factor, checking=self.setup.trial)
         if not finite and not self.setup.trial:
             warnings.warn(
                 "The loss was finite but a gradient was not. The update inside backward had begun, so it went "

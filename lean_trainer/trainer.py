@@ -168,9 +168,7 @@ class Trainer:
         with session(job, training=True), closing(runner), closing(progress):
             self.__fire("on_fit_start")
             self.__connect_gradient_hook()
-            for _ in itertools.takewhile(
-                lambda _: going_on(), itertools.count() if epochs is None else range(epochs)
-            ):
+            for _ in itertools.takewhile(lambda _: going_on(), itertools.count() if epochs is None else range(epochs)):
                 self.__fire("on_epoch_start")
                 feed.start_epoch()
                 while going_on() and (batches := feed.next()):
@@ -194,9 +192,7 @@ class Trainer:
         """Ends the run after the current step. Call it from a hook."""
         self.__stopping = True
 
-    def grad(
-        self, outputs: Tensor | Sequence[Tensor], inputs: Any, *args: Any, **keywords: Any
-    ) -> tuple[Tensor, ...]:
+    def grad(self, outputs: Tensor | Sequence[Tensor], inputs: Any, *args: Any, **keywords: Any) -> tuple[Tensor, ...]:
         """`torch.autograd.grad` with `create_graph=True`, right under autocast and a loss scale."""
         differentiate = self.__job.differentiate or torch.autograd.grad
         keywords = dict(zip(("grad_outputs", "retain_graph", "create_graph"), args, strict=False)) | keywords
@@ -216,9 +212,7 @@ class Trainer:
     def configure_optimizer(self) -> Optimizer:
         """Called once. Frozen parameters are included, so that they train if they are unfrozen later."""
         parameters = dict.fromkeys(p for root in self.__job.roots for p in root.parameters())
-        return self.__choice.build(
-            [p for p in parameters if p.is_floating_point() or p.is_complex()], self.device
-        )  # type: ignore[no-any-return]
+        return self.__choice.build([p for p in parameters if p.is_floating_point() or p.is_complex()], self.device)  # type: ignore[no-any-return]
 
     def move_batch(self, batch: Any) -> Any:
         """Moves a batch, or a piece of one, to `self.device`."""
@@ -279,11 +273,7 @@ class Trainer:
 
     def __with_loss_note(self, plan: Plan) -> Plan:
         note = self.__objective.note and f"loss: {self.__objective.note}"
-        return (
-            dataclasses.replace(plan, _notes=(*plan._notes, note))
-            if note and note not in plan._notes
-            else plan
-        )
+        return dataclasses.replace(plan, _notes=(*plan._notes, note)) if note and note not in plan._notes else plan
 
 
 def _overrides(instance: object, base: type, name: str) -> bool:

@@ -90,12 +90,13 @@ def with_loss(loss):
 
 def drift(model, reference, start):
     """How far the model is from the reference, as a share of how far the reference moved."""
-    ours, theirs, before = (
-        torch.cat([p.detach().cpu().flatten().to(torch.complex128) for p in m.parameters()])
-        for m in (model, reference, start)
-    )
-    assert (theirs - before).norm() > 0, "the reference did not train"
-    return ((ours - theirs).norm() / (theirs - before).norm()).item()
+    error = moved = 0.0
+    for ours, theirs, before in zip(model.parameters(), reference.parameters(), start.parameters(), strict=True):
+        ours, theirs, before = (tensor.detach().cpu() for tensor in (ours, theirs, before))
+        error += (ours - theirs).norm().item() ** 2
+        moved += (theirs - before).norm().item() ** 2
+    assert moved > 0, "the reference did not train"
+    return (error / moved) ** 0.5
 
 
 @dataclass
@@ -173,9 +174,7 @@ class Residual(nn.Module):
 
 
 def tower(depth=8, width=16, outputs=4, block=Residual):
-    return nn.Sequential(
-        nn.Linear(8, width), *(block(width) for _ in range(depth)), nn.Linear(width, outputs)
-    )
+    return nn.Sequential(nn.Linear(8, width), *(block(width) for _ in range(depth)), nn.Linear(width, outputs))
 
 
 def flat(width=128, depth=6):

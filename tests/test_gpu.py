@@ -84,9 +84,7 @@ def names(result):
     return {strategy.name for strategy in result.plan.strategies}
 
 
-@pytest.mark.parametrize(
-    "extra", [[], ["step_in_backward"], ["microbatch"], ["half"], ["half", "step_in_backward"]]
-)
+@pytest.mark.parametrize("extra", [[], ["step_in_backward"], ["microbatch"], ["half"], ["half", "step_in_backward"]])
 @pytest.mark.parametrize("optimizer", [adamw, lambda p: torch.optim.AdamW(p, lr=1e-3, eps=1e-4, fused=True)])
 def test_offloaded_state_gives_the_resident_result_in_less_memory(extra, optimizer):
     start, batches = flat(2560, 8), values(8, 2560, count=4)
@@ -96,9 +94,7 @@ def test_offloaded_state_gives_the_resident_result_in_less_memory(extra, optimiz
         exclude = [] if "half" in extra else ["autocast", "half"]
         trainer = Trainer(model, optimizer=optimizer, strategies=strategies, exclude=exclude, clip_norm=0.05)
         runs.append((trainer.fit(batches).plan.predicted_bytes, model.cpu()))
-        assert all(
-            t.device.type == "cpu" for state in trainer.optimizer.state.values() for t in state.values()
-        )
+        assert all(t.device.type == "cpu" for state in trainer.optimizer.state.values() for t in state.values())
     assert runs[1][0] < runs[0][0]
     assert drift(runs[1][1], runs[0][1], start) < 1e-5
     reference = reference_of(start, batches, optimizer=adamw, clip_norm=0.05)
@@ -118,9 +114,7 @@ def test_a_model_whose_fp32_weights_exceed_the_budget_trains_and_comes_back_on_t
     batches = values(4, 2048)
     start = nn.Sequential(*(Residual(2048) for _ in range(16)))  # 2.15 GB in fp32.
     reference, model = reference_of(start, batches, optimizer=adamw), copy.deepcopy(start)
-    result = fit_watched(
-        Trainer(model, idle_bytes() + 2300 * MB, optimizer=adamw, fidelity="standard"), batches
-    )
+    result = fit_watched(Trainer(model, idle_bytes() + 2300 * MB, optimizer=adamw, fidelity="standard"), batches)
     assert "half" in names(result)
     assert {(p.device.type, p.dtype) for p in model.parameters()} == {("cpu", torch.float32)}
     assert drift(model, reference, start) < 2 * TOLERANCE["standard"]
@@ -140,9 +134,7 @@ def test_gradients_that_arrive_out_of_order_or_not_at_all_are_streamed_rightly()
     start = Shuffled()
     batches = [(x, torch.randperm(12)[:9], y) for x, y in values(4, 2048, count=5)]
     reference, model = reference_of(start, batches, optimizer=adamw), copy.deepcopy(start)
-    Trainer(
-        model, optimizer=adamw, fidelity="exact", strategies=["step_in_backward", "offload_optimizer"]
-    ).fit(batches)
+    Trainer(model, optimizer=adamw, fidelity="exact", strategies=["step_in_backward", "offload_optimizer"]).fit(batches)
     assert drift(model, reference, start) < TOLERANCE["exact"]
 
 
@@ -161,13 +153,9 @@ def test_exact_strategies_keep_cudas_random_draws(strategy):
 def test_sigmoid_and_bce_train_in_16_bits(kind, dtype):
     start = nn.Sequential(tower(2, outputs=1), nn.Sigmoid())
     batches = [(x, (x[:, :1] > 0).float()) for x, _ in classes()]
-    reference = reference_of(
-        start, batches, lambda m, b: F.binary_cross_entropy(m(b[0]), b[1]), optimizer=adamw
-    )
+    reference = reference_of(start, batches, lambda m, b: F.binary_cross_entropy(m(b[0]), b[1]), optimizer=adamw)
     model = copy.deepcopy(start)
-    Trainer(model, loss=nn.BCELoss(), optimizer=adamw, strategies=[kind(dtype, initial_scale=256)]).fit(
-        batches
-    )
+    Trainer(model, loss=nn.BCELoss(), optimizer=adamw, strategies=[kind(dtype, initial_scale=256)]).fit(batches)
     assert drift(model, reference, start) < TOLERANCE["standard"]
 
 
@@ -189,9 +177,7 @@ def test_a_gradient_penalty_goes_through_fused_kernels(layer):
             (slope,) = self.grad((output[0] if layer == "lstm" else output)[..., 0].sum(), x)
             return slope.square().mean()
 
-    model = (
-        nn.LSTM(64, 64) if layer == "lstm" else nn.TransformerEncoderLayer(64, 2, 64, 0.0, batch_first=True)
-    )
+    model = nn.LSTM(64, 64) if layer == "lstm" else nn.TransformerEncoderLayer(64, 2, 64, 0.0, batch_first=True)
     losses = Penalised(model, lr=1e-2).fit([(torch.randn(4, 16, 64),)] * 10).losses
     assert losses[-1] < losses[0] / 2
 
@@ -243,9 +229,7 @@ def test_the_card_is_left_as_it_was_found():
             raise KeyboardInterrupt
 
     model = tower()
-    trainer = with_loss(default_loss)(
-        model, idle_bytes() + 500 * MB, strategies=["half"], callbacks=[Fails()]
-    )
+    trainer = with_loss(default_loss)(model, idle_bytes() + 500 * MB, strategies=["half"], callbacks=[Fails()])
     trainer.plan(classes()[0])
     assert all(p.device.type == "cpu" for p in model.parameters())
     with pytest.raises(KeyboardInterrupt):
@@ -272,9 +256,7 @@ def test_the_budget_holds_where_the_driver_does_not_tell(monkeypatch):
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_loader_workers_fork_beside_pinned_state():
     data = torch.utils.data.TensorDataset(torch.randn(16, 512), torch.randn(16, 512))
-    loader = torch.utils.data.DataLoader(
-        data, 8, num_workers=1, pin_memory=True, multiprocessing_context="fork"
-    )
+    loader = torch.utils.data.DataLoader(data, 8, num_workers=1, pin_memory=True, multiprocessing_context="fork")
     trainer = Trainer(flat(512), lr=1e-3, strategies=["offload_optimizer", "half"])
     first = trainer.fit(loader, epochs=2).losses
     assert trainer.fit(loader, epochs=2).losses[-1] < first[1]

@@ -26,9 +26,7 @@ def loss_of(model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:
 
 
 def schedule(optimizer: torch.optim.Optimizer, steps: int) -> torch.optim.lr_scheduler.LRScheduler:
-    return torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda step: min((step + 1) / WARM_UP, 1 - step / steps)
-    )
+    return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / WARM_UP, 1 - step / steps))
 
 
 def plain(model: nn.Module, batches: Iterable[tuple[Tensor, Tensor]], dtype: torch.dtype, steps: int) -> str:
@@ -69,9 +67,7 @@ def main() -> None:
                 "clip_norm": 1.0,
                 "scheduler": lambda built: schedule(built, arguments.steps),
             }
-            trainer = Trainer(
-                model, arguments.budget, strategies=[precision(dtype)], fidelity="standard", **options
-            )
+            trainer = Trainer(model, arguments.budget, strategies=[precision(dtype)], fidelity="standard", **options)
             result = trainer.fit(batches, steps=arguments.steps)
             row = f"{', '.join(s.name for s in result.plan.strategies)} | {result.peak_bytes / 1e9:.2f} GB"
         with torch.no_grad():

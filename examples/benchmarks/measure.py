@@ -30,9 +30,7 @@ def plain(model: nn.Module, loader: list[Any], ends: list[float]) -> dict[str, A
     return {"loss": loss.item()}
 
 
-def lean(
-    model: nn.Module, loader: list[Any], ends: list[float], budget: str, fidelity: str
-) -> dict[str, Any]:
+def lean(model: nn.Module, loader: list[Any], ends: list[float], budget: str, fidelity: str) -> dict[str, Any]:
     class Timed(Trainer):
         def on_step_end(self) -> None:
             torch.cuda.synchronize()

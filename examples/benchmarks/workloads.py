@@ -29,9 +29,7 @@ def llama() -> nn.Module:
 
 def gpt2() -> nn.Module:
     """GPT-2 medium, with dropout."""
-    return transformers.GPT2LMHeadModel(
-        transformers.GPT2Config(n_embd=1024, n_layer=24, n_head=16, use_cache=False)
-    )
+    return transformers.GPT2LMHeadModel(transformers.GPT2Config(n_embd=1024, n_layer=24, n_head=16, use_cache=False))
 
 
 class EncoderClassifier(nn.Module):

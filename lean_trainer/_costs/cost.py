@@ -72,9 +72,7 @@ class Basis:
         key = (replacement, bucketed, offloaded)
         if key not in self._updates:
             facts = self.job.optimizer_facts(replacement)
-            layout = Layout(
-                self._order, facts, self.dtypes, self.job.device, bucketed=bucketed, offloaded=offloaded
-            )
+            layout = Layout(self._order, facts, self.dtypes, self.job.device, bucketed=bucketed, offloaded=offloaded)
             self._updates[key] = self._summarise(layout)
         return self._updates[key]
 
@@ -83,17 +81,13 @@ class Basis:
         after = inside = traffic = launches = 0.0
         for bucket, temporary in zip(layout.buckets, layout.temporary_bytes, strict=True):
             after = max(after, remaining + temporary)
-            inside = max(
-                inside, temporary + sum(p.elements * self.dtypes[p.parameter].itemsize for p in bucket[:-1])
-            )
+            inside = max(inside, temporary + sum(p.elements * self.dtypes[p.parameter].itemsize for p in bucket[:-1]))
             launches += _OPTIMIZER_CALL_LAUNCHES
             for part in bucket:
                 narrow = part.parameter in layout.narrow
                 remaining -= part.last * part.parameter.numel() * self.dtypes[part.parameter].itemsize
                 traffic += part.elements * (layout.facts.traffic + narrow * _WIDENING_TRAFFIC)
-                launches += (
-                    1 if layout.facts.batched else layout.facts.launches
-                ) + narrow * _WIDENING_LAUNCHES
+                launches += (1 if layout.facts.batched else layout.facts.launches) + narrow * _WIDENING_LAUNCHES
                 launches += _STREAMING_LAUNCHES * (part.parameter in layout.offloaded)
         seconds = self.machine.overlap(traffic / self.machine.bandwidth, launches)
         resident = layout.resident_bytes + STAGING_SLOTS * layout.slot_bytes
@@ -151,9 +145,7 @@ class Cost:
             passing = max(forward, backward, update.after_backward)
             passing += basis.narrow_gradient_bytes * (passes >= WIDE_SUM_PASSES)
         passing *= 1 + basis.job.meter.waste
-        return max(
-            self._floor_bytes(), int(self._standing_bytes() + passing + self.extra_bytes + basis.correction)
-        )
+        return max(self._floor_bytes(), int(self._standing_bytes() + passing + self.extra_bytes + basis.correction))
 
     def _seconds(self) -> float:
         basis, update = self._basis, self._update()

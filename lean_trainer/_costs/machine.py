@@ -38,9 +38,7 @@ class Machine:
 
 # Only the ratios matter on the CPU. Fixed ones give the same plan for the same inputs on every machine,
 # and keep it in fp32 where they can: most processors emulate 16-bit arithmetic.
-_CPU = Machine(
-    {32: 1e11, 16: 1e11}, bandwidth=2e10, launch=5e-6, link=math.inf, asynchronous=False, narrow_slowdown=3
-)
+_CPU = Machine({32: 1e11, 16: 1e11}, bandwidth=2e10, launch=5e-6, link=math.inf, asynchronous=False, narrow_slowdown=3)
 # A model's operators come with Python and autograd around them, which a bare one does not.
 _LAUNCH_FACTOR = 2.5
 
@@ -66,9 +64,7 @@ def _measure(device: torch.device) -> Machine:
         {bits: _coarse(rate) for bits, rate in flops.items()},
         bandwidth=_coarse(2 * block.nbytes / _seconds(block.view(torch.int32).neg_, 10)),
         launch=_coarse(_LAUNCH_FACTOR * _seconds(lambda: one + one, 100)),
-        link=_coarse(
-            0.7 * host.nbytes / _seconds(lambda: block[: len(host)].copy_(host, non_blocking=True), 3)
-        ),
+        link=_coarse(0.7 * host.nbytes / _seconds(lambda: block[: len(host)].copy_(host, non_blocking=True), 3)),
         asynchronous=True,
     )
 

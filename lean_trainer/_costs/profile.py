@@ -52,9 +52,7 @@ class _Recomputation:
 class Profile:
     """`scale` is the whole batch's rows over the traced rows."""
 
-    def __init__(
-        self, trace: Trace, scale: float, machine: Machine, gradient_bytes: Mapping[Tensor, int]
-    ) -> None:
+    def __init__(self, trace: Trace, scale: float, machine: Machine, gradient_bytes: Mapping[Tensor, int]) -> None:
         self.trace = trace
         self.scale = scale
         self.spans: dict[Block, list[Span]] = {}
@@ -148,9 +146,7 @@ class Profile:
             overshoot = live[(live @ (1, self.scale)).argmax()] - self._sizes[allocations].sum(axis=0)
             begins = int(self._unpacked[inside].min(initial=self._ticks))
             inputs = np.array(span.inputs, dtype=np.int64)
-            self._recomputations[span] = _Recomputation(
-                saves, allocations, released, begins, inputs, overshoot
-            )
+            self._recomputations[span] = _Recomputation(saves, allocations, released, begins, inputs, overshoot)
         return self._recomputations[span]
 
     def _timeline(self, blocks: tuple[Block, ...]) -> Floats:

@@ -211,9 +211,7 @@ class Tracer(_torch.TorchDispatchMode):
         finally:
             self._hidden = False
 
-    def _call(
-        self, name: str, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
-    ) -> Any:
+    def _call(self, name: str, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self.now > self.trace.backward_start:
             self.trace.rerun.add(name)
             return forward(*args, **kwargs)

@@ -62,9 +62,7 @@ class Objective:
         output = model(*inputs)
         output = getattr(output, "logits", output)
         if not isinstance(output, Tensor):
-            raise TypeError(
-                f"The model returned a {type(output).__name__}, not a tensor. Pass loss= to read it."
-            )
+            raise TypeError(f"The model returned a {type(output).__name__}, not a tensor. Pass loss= to read it.")
         return self._guess(output, target)
 
     def _from_keywords(self, model: nn.Module, keywords: dict[str, Any]) -> Any:
@@ -135,9 +133,7 @@ class Loss:
             raise ValueError(f"compute_loss returned the keys {list(extras)}. One of them must be 'loss'.")
         value, weight = extras.pop("loss"), extras.pop("weight", None)
         if not isinstance(value, Tensor):
-            raise TypeError(
-                f"The loss must be a scalar tensor, not {type(value).__name__}. Return the tensor itself."
-            )
+            raise TypeError(f"The loss must be a scalar tensor, not {type(value).__name__}. Return the tensor itself.")
         if value.numel() != 1:
             raise ValueError(
                 f"The loss must be a scalar, but has the shape {tuple(value.shape)}. Reduce it with .mean() or .sum()."

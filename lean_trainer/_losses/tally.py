@@ -64,9 +64,7 @@ class Tally:
         value = loss.value.item()  # Waits for the device.
         count = float(loss.weight) if loss.weight is not None else self._count(loss, value, rows, piece)
         if count < 0 or not math.isfinite(count):
-            raise ValueError(
-                f"The loss's weight is {count}. It must be the count that the loss is a mean over."
-            )
+            raise ValueError(f"The loss's weight is {count}. It must be the count that the loss is a mean over.")
         if count == 0:
             return 0.0
         self._entries.append(_Entry(value, loss.metrics, count))
@@ -91,9 +89,7 @@ class Tally:
         if counts and (max(counts) == 0 or (value == 0 and max(counts) <= 1 and not terms[0].averaged)):
             return 0
         shape = [term.factor for term in terms]
-        shape += [
-            t.count / (lead or 1) if grows else t.count for t, grows in zip(terms, growing, strict=True)
-        ]
+        shape += [t.count / (lead or 1) if grows else t.count for t, grows in zip(terms, growing, strict=True)]
         self._shape = self._shape or shape
         if piece and not (lead and all(map(_close, shape, self._shape))):
             self.consistent = False

@@ -100,9 +100,7 @@ class CudaMeter(Meter):
             self._read_peak(reading)
 
     def foreign_bytes(self) -> int:
-        return (
-            self._context + torch.cuda.memory_allocated(self._device) - bytes_on(self._device, self._held())
-        )
+        return self._context + torch.cuda.memory_allocated(self._device) - bytes_on(self._device, self._held())
 
     def _cap(self, limit: int) -> None:
         fraction = min(max(limit - self._context, 0) / self._total, self._outer_fraction)

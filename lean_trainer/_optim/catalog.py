@@ -66,9 +66,7 @@ class NamedOptimizer:
         if kind is torch_optimizer.Adafactor and "lr" in options:
             options = {"relative_step": False, "scale_parameter": False} | options  # Or it ignores lr.
         # The fused kernel is several times faster and needs no temporaries. The CPU keeps the plain loop's bits.
-        fusable = kind in (torch.optim.Adam, torch.optim.AdamW) and not any(
-            p.is_complex() for p in parameters
-        )
+        fusable = kind in (torch.optim.Adam, torch.optim.AdamW) and not any(p.is_complex() for p in parameters)
         if device.type == "cuda" and fusable and not options.keys() & {"foreach", "differentiable"}:
             options.setdefault("fused", True)
         try:

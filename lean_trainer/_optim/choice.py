@@ -20,17 +20,11 @@ class OptimizerChoice:
         self.named = spec is None or isinstance(spec, str | Mapping)
         self._spec = NamedOptimizer.parse("adamw" if spec is None else spec, lr) if self.named else spec
         if not (self.named or isinstance(spec, Optimizer) or callable(spec)):
-            raise TypeError(
-                f"optimizer= takes a name, a function of the parameters or an optimizer, not {spec!r}."
-            )
+            raise TypeError(f"optimizer= takes a name, a function of the parameters or an optimizer, not {spec!r}.")
         if lr is not None and not self.named:
-            raise ValueError(
-                "lr= goes only with a named or the default optimizer. Set the rate in your optimizer."
-            )
+            raise ValueError("lr= goes only with a named or the default optimizer. Set the rate in your optimizer.")
         if isinstance(spec, Optimizer) and set(parameters_of(spec)).isdisjoint(model.parameters()):
-            raise ValueError(
-                "The optimizer holds none of this model's parameters. Build it from model.parameters()."
-            )
+            raise ValueError("The optimizer holds none of this model's parameters. Build it from model.parameters().")
 
     def build(self, parameters: list[nn.Parameter], device: torch.device) -> Any:
         if isinstance(self._spec, NamedOptimizer):
@@ -43,18 +37,14 @@ class Schedule:
         self._spec = NamedSchedule.parse(spec) if isinstance(spec, str | Mapping) else spec
         self.scheduler: Any = None
         if hasattr(spec, "step") and not isinstance(spec, type):
-            if not isinstance(optimizer, Optimizer) or getattr(spec, "optimizer", optimizer) not in layers(
-                optimizer
-            ):
+            if not isinstance(optimizer, Optimizer) or getattr(spec, "optimizer", optimizer) not in layers(optimizer):
                 raise ValueError(
                     "A built scheduler needs its own optimizer as optimizer=. Pass that, or pass scheduler= as a "
                     "function of the optimizer."
                 )
             self._adopt(spec)
         elif not (spec is None or isinstance(self._spec, NamedSchedule) or callable(spec)):
-            raise TypeError(
-                f"scheduler= takes a name, a function of the optimizer or a scheduler, not {spec!r}."
-            )
+            raise TypeError(f"scheduler= takes a name, a function of the optimizer or a scheduler, not {spec!r}.")
 
     def start(self, optimizer: Optimizer, steps: int | None) -> None:
         """A named schedule starts anew with each fit, and any other goes on."""

@@ -38,9 +38,7 @@ def measure_only(loss: Tensor, parameters: list[Tensor]) -> Tensor:
     return gradients.total_norm([norm for parameter in parameters for norm in found.get(parameter, ())])
 
 
-def backward_and_update(
-    loss: Tensor, updater: Updater, meter: Meter, factor: float, *, checking: bool
-) -> bool:
+def backward_and_update(loss: Tensor, updater: Updater, meter: Meter, factor: float, *, checking: bool) -> bool:
     """Returns whether every gradient was finite. One that was not is replaced, so the weights stay finite."""
     buckets = updater.layout.buckets
     missing = [{part.parameter for part in bucket} for bucket in buckets]
@@ -96,7 +94,5 @@ class _LateReads(_torch.TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not op.is_view and not self.finished.isdisjoint(storage_ids(args)):
-            raise Unsuitable(
-                NAME, "the backward pass reads a weight after that weight's gradient is complete"
-            )
+            raise Unsuitable(NAME, "the backward pass reads a weight after that weight's gradient is complete")
         return op(*args, **(kwargs or {}))

@@ -1,5 +1,6 @@
 """How an update is cut into buckets, what stays on the device, and what that costs in bytes."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -53,9 +54,7 @@ class Layout:
         self._movable = {p: facts.footprints[p].movable + masters[p] for p in parameters}
         self.offloaded = self._first_arrivals(offloaded if device.type == "cuda" else 0)
         self.streamed_bytes = sum(self._movable[p] for p in self.offloaded)
-        self.resident_bytes = (
-            sum(facts.footprints[p].state + masters[p] for p in parameters) - self.streamed_bytes
-        )
+        self.resident_bytes = sum(facts.footprints[p].state + masters[p] for p in parameters) - self.streamed_bytes
 
         least, most = _BUCKET_ELEMENTS[device.type]
         elements = sum(parameter.numel() for parameter in parameters)
@@ -115,7 +114,7 @@ class Layout:
         if self.facts.batched:
             return held + sum(passing)
         # In a loop over parameters, one temporary of the last outlives the start of the next.
-        return held + max(now + before // 2 for before, now in zip(passing, passing[1:], strict=False))
+        return held + max(now + before // 2 for before, now in itertools.pairwise(passing))
 
     def _staged(self, bucket: list[Part]) -> int:
         streamed = [part for part in bucket if part.parameter in self.offloaded]

@@ -144,9 +144,7 @@ class _Miniature:
                 # The first stands alone, so that there are two to tell together from apart.
                 key = (index, position == 0, real.shape, real.dtype, real in sparse)
                 if key not in stand_ins:
-                    stand_ins[key] = nn.Parameter(
-                        _wave(_shrunk(real.shape), full_dtype(real.dtype), device, 0)
-                    )
+                    stand_ins[key] = nn.Parameter(_wave(_shrunk(real.shape), full_dtype(real.dtype), device, 0))
                 small = memo[id(real)] = stand_ins[key]
                 self.real.setdefault(small, []).append(real)
                 if real in sparse:
@@ -158,15 +156,11 @@ class _Miniature:
                     memo[id(state)] = {}
                 for tensor in tensors_in(state) if keep_state else ():
                     place = device if tensor.ndim else tensor.device
-                    memo[id(tensor)] = torch.ones(
-                        _shrunk(tensor.shape), dtype=full_dtype(tensor.dtype), device=place
-                    )
+                    memo[id(tensor)] = torch.ones(_shrunk(tensor.shape), dtype=full_dtype(tensor.dtype), device=place)
         for layer in layers(optimizer):
             # A scheduler's wrapper of `step`, and any hooks, belong to the real optimizer.
             attributes = {
-                k: OrderedDict() if k in _torch.STEP_HOOKS else v
-                for k, v in vars(layer).items()
-                if k != "step"
+                k: OrderedDict() if k in _torch.STEP_HOOKS else v for k, v in vars(layer).items() if k != "step"
             }
             vars(memo[id(layer)]).update(copy.deepcopy(attributes, memo))
         self.optimizer: Optimizer = memo[id(optimizer)]

@@ -28,9 +28,7 @@ class NamedSchedule:
         for option in options:
             raise unknown("scheduler option", option, ["warmup"])
         if not isinstance(warmup, int | float) or not warmup >= 0:
-            raise ValueError(
-                f"warmup={warmup!r} must be a number of steps, or a fraction of the run below 1."
-            )
+            raise ValueError(f"warmup={warmup!r} must be a number of steps, or a fraction of the run below 1.")
         return cls(name, warmup)
 
     def build(self, optimizer: Optimizer, steps: int | None) -> LambdaLR:

@@ -89,9 +89,7 @@ class Conveyor:
                 self._inbound.wait_event(slot.stored)
                 for key, home in slot.home.items():
                     flat = slot.memory[offset : offset + home.nbytes].view(home.dtype)
-                    slot.staged[key] = flat.as_strided(home.shape, home.stride()).copy_(
-                        home, non_blocking=True
-                    )
+                    slot.staged[key] = flat.as_strided(home.shape, home.stride()).copy_(home, non_blocking=True)
                     offset += -(-home.nbytes // ALIGNMENT) * ALIGNMENT
                 slot.loaded.record()
             self._filled.append(slot)

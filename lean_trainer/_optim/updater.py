@@ -50,9 +50,7 @@ class Updater:
         self._device = device
         self._grads: dict[Tensor, Tensor] = {}
         self._next_state: dict[Tensor, dict[str, Any]] = {}
-        self._streamed = [
-            i for i, b in enumerate(layout.buckets) if any(p.parameter in layout.offloaded for p in b)
-        ]
+        self._streamed = [i for i, b in enumerate(layout.buckets) if any(p.parameter in layout.offloaded for p in b)]
         self._conveyor: Conveyor | None = None
         self._reserve()
 
@@ -180,9 +178,7 @@ class Updater:
             else:
                 if key not in kept:
                     like = torch.empty_like(loan.data, dtype=value.dtype, device="meta")
-                    kept[key] = (
-                        pinned_like(like) if offloaded else torch.empty_like(like, device=value.device)
-                    )
+                    kept[key] = pinned_like(like) if offloaded else torch.empty_like(like, device=value.device)
                 part.of(kept[key]).copy_(value, non_blocking=True)
 
     def _undress(self, loan: _Loan) -> None:
@@ -227,16 +223,12 @@ class _Versions:
     def __init__(self, optimizer: Optimizer, parameters: set[Tensor]) -> None:
         self._optimizer = optimizer
         self._fresh = [parameter for parameter in parameters if not optimizer.state.get(parameter)]
-        self._states = [
-            optimizer.state[parameter] for parameter in parameters if optimizer.state.get(parameter)
-        ]
+        self._states = [optimizer.state[parameter] for parameter in parameters if optimizer.state.get(parameter)]
         self._parameters = list(parameters)
         self._before = self._read()
 
     def _read(self) -> list[Any]:
-        numbers = [
-            value for state in self._states for value in state.values() if isinstance(value, int | float)
-        ]
+        numbers = [value for state in self._states for value in state.values() if isinstance(value, int | float)]
         return [numbers, [_torch.version(tensor) for tensor in tensors_in([self._parameters, self._states])]]
 
     def roll_back(self) -> bool:

@@ -102,9 +102,7 @@ class Weights:
             dtypes[parameter] = narrowed.get(parameter, full_dtype(arrived) if widen else arrived)
         return dtypes
 
-    def arrange(
-        self, device: torch.device, dtypes: Mapping[Tensor, torch.dtype], near: Container[Tensor]
-    ) -> None:
+    def arrange(self, device: torch.device, dtypes: Mapping[Tensor, torch.dtype], near: Container[Tensor]) -> None:
         """Puts the model on the device. Master bits stay on the host, but for those of the `near` parameters."""
         modules = list(self.modules())
         self._move_quantized(modules, device)
@@ -144,11 +142,7 @@ class Weights:
             # A buffer that a forward pass replaced is not the one that arrived.
             own = [self._arrived[p][0] for p in module.parameters(recurse=False) if p in self._arrived]
             for buffer in module.buffers(recurse=False):
-                guess = (
-                    own[0]
-                    if own and own[0] in SIXTEEN_BITS and buffer.dtype is torch.float32
-                    else buffer.dtype
-                )
+                guess = own[0] if own and own[0] in SIXTEEN_BITS and buffer.dtype is torch.float32 else buffer.dtype
                 dtype, place = self._arrived.get(buffer, (guess, home))
                 _assign(buffer, buffer.to(device or place, dtype))
         self._arrived.clear()
@@ -175,9 +169,7 @@ class Weights:
         master = self.masters.get(parameter)
         narrow = dtype in SIXTEEN_BITS
         # A 16-bit weight is updated through its master bits, so one that trains needs them.
-        ready = not (narrow and parameter.requires_grad) or getattr(master, "dtype", None) is master_dtype(
-            dtype
-        )
+        ready = not (narrow and parameter.requires_grad) or getattr(master, "dtype", None) is master_dtype(dtype)
         if parameter.dtype is dtype and ready:
             self._move(parameter, device, master_device)
             return

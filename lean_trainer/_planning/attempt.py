@@ -1,6 +1,7 @@
 """Looks for a plan under one limit: search, try, correct the estimate, and search again."""
 
 import gc
+import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from lean_trainer._planning.search import Candidate, Choice, Space
 from lean_trainer._planning.split_proof import learn_weighting, prove_split
 from lean_trainer._step import prepared
 
+_log = logging.getLogger("lean_trainer")
 _MOST_MISSES = 8
 #: An estimate this far above the measurement may have hidden a faster plan.
 _SLACK = 0.04
@@ -52,6 +54,14 @@ class Attempt:
             if candidate is None:
                 break
             peak = self.trial(candidate, room)
+            _log.debug(
+                "tried %s: estimated %d bytes and %.4f s, measured %s of %d",
+                candidate.strategies,
+                candidate.bytes,
+                candidate.seconds,
+                peak,
+                room,
+            )
             if peak is None:
                 if candidate.key in self._too_large:
                     if best is not None:
@@ -144,8 +154,8 @@ class Attempt:
 
     def _learn_how_losses_add(self, candidate: Candidate) -> bool:
         job = self._job
-        if candidate.splits and not self._proven:
-            smallest = self._prove(candidate)
+        if candidate.piece_rows and not self._proven:
+            smallest = self._prove(candidate, candidate.piece_rows)
             self._proven = self._weighed = True
             if smallest > job.findings.smallest_piece:
                 job.findings.smallest_piece = smallest
@@ -156,14 +166,14 @@ class Attempt:
             self._weighed = True
         return True
 
-    def _prove(self, candidate: Candidate) -> int:
+    def _prove(self, candidate: Candidate, rows: int) -> int:
         try:
-            return prove_split(self._job, _profiled(candidate), self.batch, self._limit)
+            return prove_split(self._job, _profiled(candidate), self.batch, rows, self._limit)
         except torch.OutOfMemoryError:
             if len(_profiled(candidate)) + 1 == len(candidate.strategies):
                 raise
         # The comparison needs more rows than a piece has, so it may need the plan's other savings.
-        return prove_split(self._job, candidate.strategies, self.batch, self._limit)
+        return prove_split(self._job, candidate.strategies, self.batch, rows, self._limit)
 
 
 def largest(batches: Sequence[Any]) -> Any:

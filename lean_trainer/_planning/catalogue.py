@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +18,8 @@ from lean_trainer._planning.rules import Rules, conflict, traits_of
 from lean_trainer._planning.sandbox import released
 from lean_trainer._planning.search import Axis, Choice, Space
 from lean_trainer.strategies.base import Situation, Strategy
+
+_log = logging.getLogger("lean_trainer")
 
 
 @dataclass
@@ -91,6 +94,7 @@ class Catalogue:
                 )
             except Exception as error:
                 entry.error = released(error)
+            _log.debug("profiled %s: %s", variant, summary(entry.error) if entry.error else "done")
             if entry.error is not None and not isinstance(entry.error, torch.OutOfMemoryError):
                 gc.collect()
                 self._profile_failed(variant, entry.error)
@@ -136,9 +140,7 @@ class Catalogue:
         if not optional:
             raise refusal(error) if isinstance(error, Unsuitable) else error
         self._broken.append(optional)
-        reason = (
-            error.reason if isinstance(error, Unsuitable) else f"the step fails under it ({summary(error)})"
-        )
+        reason = error.reason if isinstance(error, Unsuitable) else f"the step fails under it ({summary(error)})"
         if len(optional) == 1:
             self.reasons[optional.copy().pop()] = reason
 
@@ -190,9 +192,7 @@ class Catalogue:
         if not offered:
             raise Unsuitable(strategy.name, "it has no option for this model")
         if not options:
-            raise Unsuitable(
-                strategy.name, f"it needs fidelity={offered[0].fidelity!r} ({offered[0].describe()})"
-            )
+            raise Unsuitable(strategy.name, f"it needs fidelity={offered[0].fidelity!r} ({offered[0].describe()})")
         return options
 
 

@@ -8,9 +8,7 @@ from lean_trainer._planning.search import Candidate
 
 def notes(job: Job, catalogue: Catalogue, chosen: Candidate, room: int) -> list[str]:
     alone = {
-        tuple(strategy.name for strategy in entry.strategies): Candidate.of(
-            entry.basis, entry.strategies, False
-        )
+        tuple(strategy.name for strategy in entry.strategies): Candidate.of(entry.basis, entry.strategies, False)
         for entry in catalogue.measured.values()
         if entry.basis is not None
     }
@@ -25,9 +23,7 @@ def notes(job: Job, catalogue: Catalogue, chosen: Candidate, room: int) -> list[
         s.name for s in chosen.strategies if catalogue.is_required(s)
     }:
         return [f"why: {step} fits, in about {format_bytes(sizes[plainest])}", *_modes(job)]
-    lines.append(
-        f"why: {step} would take about {format_bytes(sizes[plainest])}; this is the fastest plan that fits"
-    )
+    lines.append(f"why: {step} would take about {format_bytes(sizes[plainest])}; this is the fastest plan that fits")
     if chosen.bucketed and not used:
         lines.append("the update runs a part at a time, which keeps the optimizer's temporaries small")
     for names, size in sizes.items():
@@ -35,9 +31,7 @@ def notes(job: Job, catalogue: Catalogue, chosen: Candidate, room: int) -> list[
             lines.append(
                 f"passed over {names[0]}: it would take {format_bytes(size - sizes[()])} more than the plain step"
             )
-    lines += [
-        f"passed over {name}: {reason}" for name, reason in catalogue.reasons.items() if name not in used
-    ]
+    lines += [f"passed over {name}: {reason}" for name, reason in catalogue.reasons.items() if name not in used]
     return lines + _modes(job)
 
 

@@ -41,9 +41,7 @@ class Planner:
         """Remembers that a real step has shown a strategy to be unsuitable."""
         self._rejections.append((plan.strategies, error))
 
-    def plan(
-        self, batches: Sequence[Any], *, preferred: Plan | None = None, below: int | None = None
-    ) -> Plan:
+    def plan(self, batches: Sequence[Any], *, preferred: Plan | None = None, below: int | None = None) -> Plan:
         """`preferred` is taken if it fits. A plan under `below` bytes is taken if there is one."""
         job = self._job
         initialise_lazy_layers(job, batches[0])
@@ -68,9 +66,7 @@ class Planner:
     def _check_optimizer(self) -> None:
         job = self._job
         if not job.trainable():
-            raise ValueError(
-                "The optimizer has no parameter with requires_grad=True, so there is nothing to train."
-            )
+            raise ValueError("The optimizer has no parameter with requires_grad=True, so there is nothing to train.")
         failure = job.optimizer_facts().failure
         if failure is not None and job.named_optimizer and not isinstance(failure, torch.OutOfMemoryError):
             raise ValueError(
@@ -96,9 +92,7 @@ class Planner:
         rules.check(traits_of(job), own_optimizer=False)
         attempt = self._attempt(batches, job.meter.room)
         if preferred is not None and (tried := self._try_given(attempt, preferred)):
-            return replace(
-                preferred, predicted_bytes=tried.peak, _budget=job.meter.budget, _device=str(job.device)
-            )
+            return replace(preferred, predicted_bytes=tried.peak, _budget=job.meter.budget, _device=str(job.device))
         first = rules.levels()[0]
         tried = attempt.fastest(first, below) if below is not None and below < job.meter.room else None
         if tried is None and below is not None:
@@ -115,9 +109,7 @@ class Planner:
     def _try_given(self, attempt: Attempt, plan: Plan) -> Tried | None:
         found = conflict(plan.strategies, traits_of(self._job))
         if found:
-            raise ValueError(
-                f"The given plan does not suit this run: {found}. Leave plan= out to get a new one."
-            )
+            raise ValueError(f"The given plan does not suit this run: {found}. Leave plan= out to get a new one.")
         basis = attempt.catalogue.measure(tuple(s for s in plan.strategies if s.profiled)).basis
         if basis is None:
             return None
@@ -130,9 +122,7 @@ class Planner:
         if not is_within(fidelity_of(offered), plan.fidelity):
             return None
         candidate = Candidate.of(basis, plan.strategies, plan._bucketed)
-        peak = (
-            attempt.trial(candidate, self._job.meter.room) if candidate.bucketed == plan._bucketed else None
-        )
+        peak = attempt.trial(candidate, self._job.meter.room) if candidate.bucketed == plan._bucketed else None
         return None if peak is None else Tried(candidate, peak)
 
     def _as_plan(self, attempt: Attempt, tried: Tried) -> Plan:
@@ -153,9 +143,7 @@ class Planner:
         )
 
     def _warn_of_descent(self, attempt: Attempt, chosen: Candidate, level: str) -> None:
-        changes = "; ".join(
-            f"{s.name} ({s.describe()})" for s in chosen.strategies if not is_within(s.fidelity, level)
-        )
+        changes = "; ".join(f"{s.name} ({s.describe()})" for s in chosen.strategies if not is_within(s.fidelity, level))
         enough = self._estimated_minimum(attempt, level)
         remedy = f"A budget of {format_bytes(enough, round_up=True)}" if enough else "A larger budget"
         warnings.warn(
@@ -200,10 +188,7 @@ class Planner:
                 variants = attempt.catalogue.variants(level)
                 for variant in sorted(variants, key=len, reverse=True)[:2]:
                     attempt.catalogue.measure(variant, on_host=True)
-            minimum = (
-                self._estimated_minimum(attempt, level)
-                or 2 * job.weights.bytes_as_arrived() + job.meter.budget
-            )
+            minimum = self._estimated_minimum(attempt, level) or 2 * job.weights.bytes_as_arrived() + job.meter.budget
         lines = [
             f"No plan fits the budget of {format_bytes(job.meter.budget)} at fidelity={self._rules.fidelity!r}. "
             f"The smallest budget that works is {format_bytes(minimum, round_up=True)} ({minimum} bytes). "

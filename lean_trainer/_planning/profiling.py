@@ -61,16 +61,10 @@ def profile(
             job.findings.arrival = trace.arrivals
             sizes = {p: p.numel() * dtypes[p].itemsize for p in dtypes if p.requires_grad}
             measured = Profile(trace, rows / count, machine, sizes)
-            given = sum(
-                t.numel() * t.element_size() for _, t in _batches.tensors(batch) if t.device == job.device
-            )
-            job.findings.copies_batch |= (
-                job.own_loss and 0 < given <= _CHEAP_COPY * measured.peaks((), 1.0, "freed")[0]
-            )
+            given = sum(t.numel() * t.element_size() for _, t in _batches.tensors(batch) if t.device == job.device)
+            job.findings.copies_batch |= job.own_loss and 0 < given <= _CHEAP_COPY * measured.peaks((), 1.0, "freed")[0]
             facts = (effects.random, effects.stateful, finite)
-            return Basis(
-                job, measured, machine, dtypes, setup._compute_dtype, rows, *facts, job.meter.foreign_bytes()
-            )
+            return Basis(job, measured, machine, dtypes, setup._compute_dtype, rows, *facts, job.meter.foreign_bytes())
     assert failure is not None
     raise failure
 
@@ -92,9 +86,7 @@ def _record(job: Job, setup: Setup, batch: Any, rows: int) -> tuple[Trace, Effec
         return value
 
     def attempt(hooks: bool) -> tuple[Trace, Effects, bool]:
-        tracer = Tracer(
-            job.model, job.device, job.weights.parameters(), given, rows, keep=job.findings.double_backward
-        )
+        tracer = Tracer(job.model, job.device, job.weights.parameters(), given, rows, keep=job.findings.double_backward)
         with sandbox(job, setup, [batch]) as effects:
             trace = tracer.record(loss, hooks=hooks)
         return trace, effects, finite[-1]
@@ -124,6 +116,4 @@ def initialise_lazy_layers(job: Job, batch: Any) -> None:
         for module, training in modes.items():
             module.training = training
     if any(module.has_uninitialized_params() for module in lazy):  # type: ignore[misc]
-        raise ValueError(
-            "The first batch does not reach every lazy layer. Run one that does through the model first."
-        )
+        raise ValueError("The first batch does not reach every lazy layer. Run one that does through the model first.")

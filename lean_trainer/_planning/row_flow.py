@@ -57,9 +57,7 @@ class FlowRecorder(_torch.TorchDispatchMode):
         name, named = _torch.op_name(op), named_arguments(op, args, kwargs or {})
         made = [tensor for tensor, _ in new_storages(op, (args, kwargs), result)]
         reads_values = not (name.endswith("_like") or name.startswith("new_"))
-        sources = tuple(
-            self._writer[key] for key in storage_ids(named) if key in self._writer and reads_values
-        )
+        sources = tuple(self._writer[key] for key in storage_ids(named) if key in self._writer and reads_values)
         outputs = made or written_tensors(op, named)
         for key in storage_ids(made):
             self._writer.pop(key, None)  # The address of a storage that has died.
@@ -116,8 +114,7 @@ class WithoutChance(_torch.TorchDispatchMode):
                 result.fill_(1)
             elif name.startswith(("randint", "random")):
                 result.fill_(
-                    (named.get("low", named.get("from", 0)) + (named.get("high") or named.get("to") or 1) - 1)
-                    // 2
+                    (named.get("low", named.get("from", 0)) + (named.get("high") or named.get("to") or 1) - 1) // 2
                 )
             elif name.startswith(("rand", "normal", "uniform", "exponential")) and result.is_floating_point():
                 result.fill_(0.75)

@@ -37,9 +37,7 @@ def traits_of(job: Job, *, with_optimizer: bool = True) -> frozenset[str]:
 def conflict(strategies: Sequence[Strategy], traits: Collection[str]) -> str | None:
     for strategy in strategies:
         for other, reason in strategy.conflicts.items():
-            if other in traits or any(
-                other == s.name or other in s._traits for s in strategies if s is not strategy
-            ):
+            if other in traits or any(other == s.name or other in s._traits for s in strategies if s is not strategy):
                 return f"{strategy.name} conflicts with {_TRAIT_NAMES.get(other, other)}: {reason}"
     return None
 
@@ -61,9 +59,7 @@ class Rules:
     ) -> "Rules":
         if fidelity not in ("auto", *FIDELITIES):
             raise unknown("fidelity", str(fidelity), ("auto", *FIDELITIES))
-        required = tuple(
-            map(_as_strategy, [strategies] if isinstance(strategies, str | Strategy) else strategies)
-        )
+        required = tuple(map(_as_strategy, [strategies] if isinstance(strategies, str | Strategy) else strategies))
         names = [strategy.name for strategy in required]
         excluded = {getattr(e, "name", e) for e in ([exclude] if isinstance(exclude, str) else exclude)}
         for name in excluded - {*registered, *names}:
@@ -73,9 +69,7 @@ class Rules:
             if strategy.fidelity not in FIDELITIES:
                 raise unknown(f"fidelity of {strategy.name}", strategy.fidelity, FIDELITIES)
             if strategy.name in excluded:
-                raise ValueError(
-                    f"{strategy.name!r} is in both strategies= and exclude=. Remove it from one."
-                )
+                raise ValueError(f"{strategy.name!r} is in both strategies= and exclude=. Remove it from one.")
             if names.count(strategy.name) > 1:
                 raise ValueError(f"{strategy.name!r} is in strategies= twice. Keep one.")
         optional = tuple(named(name) for name in registered if name not in {*excluded, *names})

@@ -43,9 +43,7 @@ def sandbox(job: Job, setup: Setup, batches: Sequence[Any]) -> Iterator[Effects]
         written = {id(tensor) for tensor in guard.written}
         replaced = owners.keys() - _owners(job).keys()
         effects.random = guard.drew_from_own_generator or past.generators_moved()
-        effects.stateful = tuple(
-            dict.fromkeys(name for key, (name, _) in owners.items() if key in written | replaced)
-        )
+        effects.stateful = tuple(dict.fromkeys(name for key, (name, _) in owners.items() if key in written | replaced))
         effects.wrote_batch = any(id(tensor) in written for tensor in given)
         job.findings.written |= written & {id(tensor) for tensor in own}
         job.findings.copies_batch |= effects.wrote_batch
@@ -55,11 +53,7 @@ def sandbox(job: Job, setup: Setup, batches: Sequence[Any]) -> Iterator[Effects]
 
 def _owners(job: Job) -> dict[int, tuple[str, Tensor]]:
     modules = job.model.named_modules()
-    return {
-        id(t): (name, t)
-        for name, m in modules
-        for t in (*m.parameters(recurse=False), *m.buffers(recurse=False))
-    }
+    return {id(t): (name, t) for name, m in modules for t in (*m.parameters(recurse=False), *m.buffers(recurse=False))}
 
 
 def released(error: Exception) -> Exception:

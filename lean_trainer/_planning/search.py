@@ -27,7 +27,7 @@ class Candidate:
     bytes: int
     floor_bytes: int
     seconds: float
-    splits: bool
+    piece_rows: int | None
     retryable: bool
 
     @classmethod
@@ -38,7 +38,6 @@ class Candidate:
         # These make sense only a bucket at a time.
         bucketed |= cost._in_backward or cost._offloaded > 0 or basis.narrow_gradient_bytes > 0
         cost._bucketed = bucketed and basis.job.optimizer_facts(cost._replacement).separable
-        splits = cost._piece_rows is not None
         return cls(
             basis,
             strategies,
@@ -46,7 +45,7 @@ class Candidate:
             cost._bytes(),
             cost._floor_bytes(),
             cost._seconds(),
-            splits,
+            cost._piece_rows,
             not cost._in_backward,
         )
 

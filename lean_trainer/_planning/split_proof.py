@@ -67,13 +67,9 @@ class _Lab:
             assert parameter.grad is not None
             grad, parameter.grad = parameter.grad, None
             flat = (grad.to_dense() if grad.is_sparse else grad).reshape(-1)
-            width = min(
-                len(flat), _SKETCH_SIZE - 3
-            )  # A prime, so that no axis of the weight sums away whole.
+            width = min(len(flat), _SKETCH_SIZE - 3)  # A prime, so that no axis of the weight sums away whole.
             folded = flat[: len(flat) - len(flat) % max(1, width)].view(-1, max(1, width)).sum(dim=0)
-            sums[parameter] = sums.get(parameter, 0) + folded.to(
-                torch.promote_types(folded.dtype, torch.float32)
-            )
+            sums[parameter] = sums.get(parameter, 0) + folded.to(torch.promote_types(folded.dtype, torch.float32))
 
         for piece in pieces:
             with sandbox(job, self._setup, [piece]), WithoutChance(), on_gradient(job.trainable(), take):
@@ -91,9 +87,7 @@ class _Lab:
         if pieces[0] is None:
             pieces = cutter.split(whole, cutter.rows(whole) // first)
         together, apart = self.sketch([whole]), self.sketch(pieces)
-        errors = [
-            (together.get(p, 0) - apart.get(p, 0)).abs().square().sum().item() for p in together | apart
-        ]  # type: ignore[union-attr]
+        errors = [(together.get(p, 0) - apart.get(p, 0)).abs().square().sum().item() for p in together | apart]  # type: ignore[union-attr]
         sizes = [sums.abs().square().sum().item() for sums in together.values()]
         return math.sqrt(sum(errors) / sum(sizes)) if sum(sizes) > 0 else math.inf
 
@@ -131,7 +125,7 @@ def learn_weighting(job: Job, strategies: Sequence[Strategy], batch: Any, limit:
         released(error)
 
 
-def prove_split(job: Job, strategies: Sequence[Strategy], batch: Any, limit: int | None) -> int:
+def prove_split(job: Job, strategies: Sequence[Strategy], batch: Any, piece_rows: int, limit: int | None) -> int:
     """Returns the fewest rows that a piece may have, or raises `Unsuitable`."""
     reason = ""
     with _lab(job, strategies, limit) as (lab, tolerance):
@@ -142,12 +136,15 @@ def prove_split(job: Job, strategies: Sequence[Strategy], batch: Any, limit: int
         except Exception as error:
             raise _refusal(f"the model fails on a part of the batch ({summary(released(error))})") from None
         if not lab.declared and (coupled or weighting is None):
-            unread = "the loss is not a recognised mean or sum over rows; return its 'weight' from compute_loss if it is one"
+            unread = (
+                "the loss is not a recognised mean or sum over rows; return its 'weight' from compute_loss if it is one"
+            )
             raise _refusal(coupled or unread)
         job.findings.weighting = weighting
         rows = job.cutter.rows(batch)
         # A model that squeezes its output may be wrong on one row and right on two.
-        for first, counts in ((1, (4, 3, 2)), (2, (5, 4))):
+        # The comparison takes no more rows than a piece where it can, to stay below the plan's own peak.
+        for first, counts in ((1, range(min(4, max(2, piece_rows)), 1, -1)), (2, [5])):
             for count in dict.fromkeys(min(count, rows) for count in counts if rows >= 2 * first):
                 try:
                     difference = lab.difference(batch, first, count)
@@ -160,10 +157,7 @@ def prove_split(job: Job, strategies: Sequence[Strategy], batch: Any, limit: int
                     break
                 if difference <= tolerance:
                     return first
-                reason = (
-                    reason
-                    or f"the gradient of a split batch differs from the whole one's by {difference:.0%}"
-                )
+                reason = reason or f"the gradient of a split batch differs from the whole one's by {difference:.0%}"
                 break
     raise _refusal(reason or "there is no room to compare a split batch with a whole one")
 

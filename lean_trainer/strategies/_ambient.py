@@ -12,9 +12,7 @@ from lean_trainer import _torch
 class Ambient:
     def __init__(self, device: torch.device) -> None:
         self._device_type = device.type
-        self.autocast = (
-            torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
-        )
+        self.autocast = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
         self._attention = _torch.attention_kernels()
         self._cudnn = torch.backends.cudnn.enabled
         self._modes = _torch.function_modes()
@@ -24,9 +22,7 @@ class Ambient:
     def entered(self) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(torch.set_grad_enabled(self._grad))
-            stack.enter_context(
-                torch.autocast(self._device_type, self.autocast, enabled=self.autocast is not None)
-            )
+            stack.enter_context(torch.autocast(self._device_type, self.autocast, enabled=self.autocast is not None))
             if self._attention != _torch.attention_kernels():
                 stack.enter_context(sdpa_kernel(self._attention))
             if self._cudnn != torch.backends.cudnn.enabled:

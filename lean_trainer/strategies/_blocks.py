@@ -22,9 +22,7 @@ def find_blocks(profile: Profile, avoid: frozenset[str]) -> tuple[Block, ...]:
     seen = set()
     for _ in range(24):
         limit /= 1.5
-        blocks = tuple(
-            dict.fromkeys(block for block, size in finder.inside(profile.trace.root, limit) if size)
-        )
+        blocks = tuple(dict.fromkeys(block for block, size in finder.inside(profile.trace.root, limit) if size))
         if blocks and blocks not in seen:
             seen.add(blocks)
             peak = max(profile.peaks(blocks, 1.0, "freed"))
@@ -54,9 +52,7 @@ class _Finder:
     def _index(self, call: Call) -> bool:
         self._calls.setdefault(call.name, []).append(call)
         below = [self._index(child) for child in call.children]
-        self._usable[id(call)] = (
-            all(below) and not call.lazy and call.name not in self.avoid | self.profile.trace.rerun
-        )
+        self._usable[id(call)] = all(below) and not call.lazy and call.name not in self.avoid | self.profile.trace.rerun
         return self._usable[id(call)]
 
     def interior(self, first: Call, last: Call | None = None) -> float:

@@ -40,9 +40,7 @@ class ChunkedCrossEntropy(torch.autograd.Function):
         operands = weight.to(dtype), None if bias is None else bias.to(dtype)
         with torch.autocast(hidden.device.type, enabled=False):
             parts = chunks(len(hidden), weight)
-            return torch.cat(
-                [losses(F.linear(hidden[rows].to(dtype), *operands), target[rows]) for rows in parts]
-            )
+            return torch.cat([losses(F.linear(hidden[rows].to(dtype), *operands), target[rows]) for rows in parts])
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -52,11 +50,7 @@ class ChunkedCrossEntropy(torch.autograd.Function):
         needs_hidden, needs_weight, needs_bias = ctx.needs_input_grad[:3]
         grad_hidden = torch.empty_like(hidden) if needs_hidden else None
         grad_weight = torch.zeros_like(weight) if needs_weight else None
-        grad_bias = (
-            torch.zeros_like(bias, dtype=torch.promote_types(bias.dtype, torch.float32))
-            if needs_bias
-            else None
-        )
+        grad_bias = torch.zeros_like(bias, dtype=torch.promote_types(bias.dtype, torch.float32)) if needs_bias else None
         with torch.autocast(hidden.device.type, enabled=False):
             for rows in chunks(len(hidden), weight):
                 inputs = hidden[rows].to(ctx.dtype)
@@ -77,9 +71,7 @@ class ChunkedCrossEntropy(torch.autograd.Function):
         return grad_hidden, grad_weight, grad_bias, None, None, None
 
 
-def token_losses(
-    finish: Callable[[Tensor], Tensor], ambient: Ambient, options: dict[str, Any]
-) -> TokenLosses:
+def token_losses(finish: Callable[[Tensor], Tensor], ambient: Ambient, options: dict[str, Any]) -> TokenLosses:
     """`finish` is what the user's code did to the logits, such as a soft cap."""
 
     def losses(logits: Tensor, target: Tensor) -> Tensor:

@@ -137,9 +137,7 @@ def lazy_logits(hidden: Tensor, head: Head, make: Callable[[], Tensor]) -> Tenso
 def _wrap(promise: _Promise) -> LazyLogits:
     shape = list(promise.hidden.shape)
     shape[promise.axis] = len(promise.head.weight)
-    lazy = _Placeholder.apply(promise.hidden, promise.head.weight, shape, promise.dtype).as_subclass(
-        LazyLogits
-    )
+    lazy = _Placeholder.apply(promise.hidden, promise.head.weight, shape, promise.dtype).as_subclass(LazyLogits)
     lazy.promise = promise
     return lazy  # type: ignore[no-any-return]
 
@@ -224,9 +222,7 @@ def _cross_entropy(
     labels = target.reshape(-1)
     options = {"weight": weight, "ignore_index": ignore_index, "label_smoothing": label_smoothing}
     each = token_losses(promise.finish, Ambient(head.device), options)
-    losses: Tensor = ChunkedCrossEntropy.apply(
-        promise.tokens(), head.weight, head.bias, labels, head.dtype, each
-    )
+    losses: Tensor = ChunkedCrossEntropy.apply(promise.tokens(), head.weight, head.bias, labels, head.dtype, each)
     if reduction == "none":
         return losses.view(target.shape)
     total = losses.sum(dtype=torch.promote_types(losses.dtype, torch.float32))

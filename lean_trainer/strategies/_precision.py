@@ -43,14 +43,10 @@ class Precision(Strategy):
 
     def options(self, situation: Situation) -> Sequence[Strategy]:
         dtype = self.dtype or native_dtype(situation.device)
-        return [
-            self._with(dtype=dtype, _traits=frozenset({"loss_scaling"} if dtype is torch.float16 else ()))
-        ]
+        return [self._with(dtype=dtype, _traits=frozenset({"loss_scaling"} if dtype is torch.float16 else ()))]
 
     def describe(self) -> str:
-        text = {torch.float16: "fp16 with a dynamic loss scale", torch.bfloat16: "bf16", None: "16 bits"}[
-            self.dtype
-        ]
+        text = {torch.float16: "fp16 with a dynamic loss scale", torch.bfloat16: "bf16", None: "16 bits"}[self.dtype]
         return text + ("; fp32 where an operator refuses 16 bits" if self._careful else "")
 
     def _arithmetic(self) -> torch.dtype | None:
@@ -68,9 +64,7 @@ class Precision(Strategy):
         setup.forward_contexts.append(functools.partial(torch.autocast, setup.device.type, dtype))
         if self._careful:
             setup.forward_contexts.append(functools.partial(_Fp32WhereNeeded, setup.device.type))
-            setup._before_backward.append(
-                functools.partial(_autocast_custom_backwards, setup.device.type, dtype)
-            )
+            setup._before_backward.append(functools.partial(_autocast_custom_backwards, setup.device.type, dtype))
         return dtype
 
 
@@ -79,9 +73,7 @@ class _Fp32WhereNeeded(TorchFunctionMode):
         super().__init__()
         self._device_type = device_type
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func not in _NEED_FP32:
             try:
@@ -92,9 +84,7 @@ class _Fp32WhereNeeded(TorchFunctionMode):
                     raise
             name = getattr(func, "__name__", "")
             if name == "__setitem__" or (name.endswith("_") and not name.endswith("__")):
-                return func(
-                    args[0], *_cast_floats(args[1:], args[0].dtype), **_cast_floats(kwargs, args[0].dtype)
-                )
+                return func(args[0], *_cast_floats(args[1:], args[0].dtype), **_cast_floats(kwargs, args[0].dtype))
         with torch.autocast(self._device_type, enabled=False):
             return func(*widened(args), **widened(kwargs))
 

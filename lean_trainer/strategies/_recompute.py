@@ -169,12 +169,7 @@ def _sample(output: Any) -> list[Tensor]:
     """Evenly spread elements of each output, without a copy of the whole."""
     samples = []
     for tensor in tensors_in(output):
-        if (
-            type(tensor) is Tensor
-            and tensor.layout is torch.strided
-            and not tensor.is_nested
-            and tensor.numel()
-        ):
+        if type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested and tensor.numel():
             places = torch.arange(0, tensor.numel(), (tensor.numel() // _SAMPLES) | 1, device=tensor.device)
             samples.append(tensor.detach().take(places))
     return samples
@@ -188,8 +183,7 @@ def _agree(first: list[Tensor], second: list[Tensor]) -> bool:
             return torch.equal(a, b)
         a, b = a.nan_to_num(0, 0, 0), b.nan_to_num(0, 0, 0)
         return bool(
-            (a - b).abs().max()
-            <= (4 if a.element_size() == 2 else 32) * torch.finfo(a.dtype).eps * a.abs().max()
+            (a - b).abs().max() <= (4 if a.element_size() == 2 else 32) * torch.finfo(a.dtype).eps * a.abs().max()
         )
 
     return len(first) == len(second) and all(map(close, first, second))

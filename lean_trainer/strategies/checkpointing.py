@@ -39,9 +39,7 @@ class Checkpointing(Strategy):
         blocks = find_blocks(profile, self._avoid)
         if not blocks:
             own = "the model already recomputes its blocks" if profile.trace.rerun else ""
-            raise Unsuitable(
-                self.name, self._failure or own or "no submodule keeps more than its input and output"
-            )
+            raise Unsuitable(self.name, self._failure or own or "no submodule keeps more than its input and output")
         # The last block's tensors would be made again at once, so they are dropped only if that helps.
         if len(blocks) > 1 and max(profile.peaks(blocks[:-1], 1.0, "freed")) <= max(
             profile.peaks(blocks, 1.0, "freed")
@@ -81,9 +79,7 @@ class Checkpointing(Strategy):
                 else:
                     runs.setdefault(block.module, {})[block.children[0]] = block.children[1]
             for name, stops in runs.items():
-                stack.enter_context(
-                    patched(setup.model.get_submodule(name), _in_runs, recomputer, names, stops)
-                )
+                stack.enter_context(patched(setup.model.get_submodule(name), _in_runs, recomputer, names, stops))
             stack.enter_context(_without_generation_cache(setup.model))
             yield
 
@@ -131,9 +127,7 @@ def _chain(layers: Sequence[nn.Module], value: Any) -> Any:
 @contextmanager
 def _without_generation_cache(model: nn.Module) -> Iterator[None]:
     """A decoder's key-value cache would hold on to part of what recomputing lets go."""
-    configs = {
-        id(c): c for m in model.modules() if getattr(c := vars(m).get("config"), "use_cache", None) is True
-    }
+    configs = {id(c): c for m in model.modules() if getattr(c := vars(m).get("config"), "use_cache", None) is True}
     try:
         for config in configs.values():
             config.use_cache = False  # type: ignore[union-attr]

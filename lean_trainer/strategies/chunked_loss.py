@@ -31,23 +31,17 @@ class ChunkedLoss(Strategy):
 
     def options(self, situation: Situation) -> Sequence[Strategy]:
         modules = situation.model.named_modules()
-        linears = {
-            name: m for name, m in modules if type(m).forward is nn.Linear.forward and _is_ordinary(m.weight)
-        }
+        linears = {name: m for name, m in modules if type(m).forward is nn.Linear.forward and _is_ordinary(m.weight)}
         if not linears:
             raise Unsuitable(self.name, "the model has no nn.Linear to end in")
         # The output layer is the last one or the widest, and the profile shows whether the guess was right.
         widest = max(linear.out_features for linear in linears.values())
         wide = [name for name, linear in linears.items() if linear.out_features == widest]
-        return [
-            self._with(_heads=tuple(dict.fromkeys([*(wide if len(wide) == 1 else ()), list(linears)[-1]])))
-        ]
+        return [self._with(_heads=tuple(dict.fromkeys([*(wide if len(wide) == 1 else ()), list(linears)[-1]])))]
 
     def describe(self) -> str:
         return (
-            "the logits exist only a chunk at a time"
-            if self._heads
-            else "no effect: the loss needs the whole logits"
+            "the logits exist only a chunk at a time" if self._heads else "no effect: the loss needs the whole logits"
         )
 
     def _amended(self, error: Exception, *, required: bool) -> Strategy | None:
@@ -95,6 +89,4 @@ def _promise(state: _State, module: nn.Linear, forward: Callable[..., Tensor], /
     ordinary = type(input) is Tensor and input.ndim > 1 and input.numel() and not input.is_nested
     if not (state.switch.on and torch.is_grad_enabled() and ordinary):
         return forward(input)
-    return lazy_logits(
-        input, Head(module.weight, module.bias, input.device, state.note_use), lambda: forward(input)
-    )
+    return lazy_logits(input, Head(module.weight, module.bias, input.device, state.note_use), lambda: forward(input))

@@ -62,9 +62,7 @@ class Half(Precision):
                 found = [wish] if wish in modules else [name for name in modules if name.endswith(f".{wish}")]
             else:
                 found = [
-                    n
-                    for n, m in modules.items()
-                    if (isinstance(m, wish) if isinstance(wish, type) else m is wish)
+                    n for n, m in modules.items() if (isinstance(m, wish) if isinstance(wish, type) else m is wish)
                 ]
             if not found:
                 raise unknown("module to keep in fp32", str(wish), list(filter(None, modules))[:60])
@@ -94,9 +92,7 @@ class Half(Precision):
             yield
 
 
-def _in_fp32(
-    device_type: str, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
-) -> Any:
+def _in_fp32(device_type: str, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     with torch.autocast(device_type, enabled=False):
         return forward(*widened(args), **widened(kwargs))
 

@@ -34,10 +34,7 @@ class Microbatch(Strategy):
         form = self
         if basis.stateful:
             module = situation.model.get_submodule(basis.stateful[0])
-            if not all(
-                isinstance(situation.model.get_submodule(n), _torch.NormWithStatistics)
-                for n in basis.stateful
-            ):
+            if not all(isinstance(situation.model.get_submodule(n), _torch.NormWithStatistics) for n in basis.stateful):
                 raise Unsuitable(
                     self.name, f"{basis.stateful[0] or 'the model'} changes its state in each forward pass"
                 )
@@ -62,9 +59,7 @@ class Microbatch(Strategy):
         cost._piece_rows = self.rows
 
     def describe(self) -> str:
-        text = (
-            f"{self._pieces} pieces of up to {self.rows} row{'s' * (self.rows != 1)}" if self._pieces else ""
-        )
+        text = f"{self._pieces} pieces of up to {self.rows} row{'s' * (self.rows != 1)}" if self._pieces else ""
         return f"{text}; {self._caveat}" if self._caveat else text
 
     def _customary(self, options: Sequence[Strategy]) -> Strategy:

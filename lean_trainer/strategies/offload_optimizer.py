@@ -29,24 +29,17 @@ class OffloadOptimizer(Strategy):
         if situation.device.type == "cpu":
             return [self]
         basis = situation._basis
-        sizes = {
-            basis.update(None, True, level / _LEVELS).streamed: level / _LEVELS
-            for level in range(1, _LEVELS + 1)
-        }
+        sizes = {basis.update(None, True, level / _LEVELS).streamed: level / _LEVELS for level in range(1, _LEVELS + 1)}
         room = _HOST_SHARE * host_memory()[0] + sum(t.nbytes for t in basis.job.held() if t.is_pinned())
         if min(sizes) > room:
             raise Unsuitable(self.name, f"the host has only {format_bytes(room)} to spare")
-        return [
-            self._with(_fraction=fraction, _bytes=size) for size, fraction in sizes.items() if size <= room
-        ]
+        return [self._with(_fraction=fraction, _bytes=size) for size, fraction in sizes.items() if size <= room]
 
     def estimate(self, cost: Cost) -> None:
         cost._offloaded = self._fraction
 
     def describe(self) -> str:
-        return (
-            f"{format_bytes(self._bytes)} of state lives on the host" if self._bytes else "no state to move"
-        )
+        return f"{format_bytes(self._bytes)} of state lives on the host" if self._bytes else "no state to move"
 
     @contextmanager
     def apply(self, setup: Setup) -> Iterator[None]:
