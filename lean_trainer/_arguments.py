@@ -77,7 +77,7 @@ def check_loss(loss: object) -> None:
 
 
 def resolve_callbacks(callbacks: Iterable[Callback]) -> list[Callback]:
-    found = [callbacks] if isinstance(callbacks, Callback) else list(callbacks)
+    found: list[Callback] = [callbacks] if isinstance(callbacks, Callback) else list(callbacks)
     for callback in found:
         if not isinstance(callback, Callback):
             raise TypeError(f"callbacks= takes instances of lean_trainer.callbacks.Callback, not {callback!r}.")

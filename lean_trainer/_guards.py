@@ -50,14 +50,13 @@ class WriteGuard(_torch.TorchDispatchMode):
         return [tensor for tensor, _, _ in self._before]
 
     @property
-    def drew_from_own_generator(self) -> bool:
-        return bool(self._states)
+    def generators(self) -> dict[int, torch.Generator]:
+        return {key: generator for key, (generator, _) in self._states.items()}
 
     def restore(self) -> None:
         for _, data, value in self._before:
             data.copy_(value)
-        # One generator can arrive under several Python objects, so the earliest state goes last.
-        for generator, state in reversed(self._states.values()):
+        for generator, state in self._states.values():
             with _torch.unobserved():
                 generator.set_state(state.get_state())
 
@@ -68,8 +67,8 @@ class WriteGuard(_torch.TorchDispatchMode):
                 self._before.append((tensor, tensor.data, tensor.data.clone()))
             self._watched.pop(key, None)
         generator = named.get("generator")
-        if generator is not None and id(generator) not in self._states:
-            self._states[id(generator)] = (generator, generator.clone_state())
+        if generator is not None and _torch.generator_id(generator) not in self._states:
+            self._states[_torch.generator_id(generator)] = (generator, generator.clone_state())
         return op(*args, **(kwargs or {}))
 
 

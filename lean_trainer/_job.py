@@ -1,5 +1,6 @@
 """What is being trained, where, and what has been learnt about it so far."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -28,8 +29,8 @@ class Findings:
     """Facts about the user's code that only running it shows."""
 
     double_backward: bool = False
-    #: The ids of the model's tensors that a forward pass changes in place.
-    written: set[int] = field(default_factory=set)
+    #: The tensors that a forward pass changes in place and the generators that it draws from, by id.
+    written: dict[int, Any] = field(default_factory=dict)
     #: Each pass gets its own copy of the batch, since it may write to it.
     copies_batch: bool = False
     #: Frozen 16-bit weights cannot meet trainable ones in fp32 unless they are widened too.
@@ -130,4 +131,4 @@ class Job:
 
     def update_order(self) -> list[Tensor]:
         arrival = self.findings.arrival
-        return sorted(self.trainable()[::-1], key=lambda parameter: arrival.get(parameter, len(arrival)))
+        return sorted(self.trainable(), key=lambda parameter: arrival.get(parameter, math.inf))

@@ -1,5 +1,6 @@
 """Keeps watch over the steps: picks a plan for each batch, and finds a leaner one when it fails."""
 
+import functools
 import gc
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -12,7 +13,7 @@ from lean_trainer._batches import Size
 from lean_trainer._errors import BudgetError, DoubleBackward, Unsuitable
 from lean_trainer._job import Job
 from lean_trainer._planning.plan import Plan
-from lean_trainer._planning.planner import Planner
+from lean_trainer._planning.planner import Leaner, Planner
 from lean_trainer._step import Outcome, Step, prepared
 
 _MOST_RETRIES = 8
@@ -20,6 +21,21 @@ _MOST_RETRIES = 8
 _LEANER = 0.9
 #: Batches of half the planned size get a plan of their own once this many have come.
 _SMALL_BATCHES = 4
+#: A model that drops layers at random would otherwise be checked again on every step.
+_MOST_RECHECKS = 6
+
+
+class _OtherGraph(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class _Need:
+    """Why a new plan is needed, and what it should be like."""
+
+    reason: str
+    leaner: Leaner | None = None
+    preferred: Plan | None = None
 
 
 @dataclass
@@ -58,6 +74,8 @@ class Runner:
         self._entries: dict[object, list[_Entry]] = {}
         self._in_force: tuple[_Entry, Step] | None = None
         self._stack = ExitStack()
+        self._graphs: dict[Plan, set[int]] = {}
+        self._rechecks = 0
 
     def close(self) -> None:
         self._in_force = None
@@ -65,19 +83,20 @@ class Runner:
 
     def step(self, batches: Sequence[Any]) -> Outcome:
         size = Size.of(list(batches))
-        reason, below = "", None
-        for _ in range(_MOST_RETRIES):
-            entry = self._entry_for(batches, size, reason, below)
+        need = _Need("the model or the kind of batch has changed", preferred=self._given)
+        self._given = None
+        for retries in range(_MOST_RETRIES):
+            entry = self._entry_for(batches, size, need)
             step = None
             try:
                 self.familiar = entry.steps >= 2 and entry.has_fitted(size)
                 with self._job.meter.watch(familiar=self.familiar):
                     step = self._put_in_force(entry)
                     outcome = step.run(batches)
-            except (torch.OutOfMemoryError, Unsuitable, DoubleBackward) as error:
+            except (torch.OutOfMemoryError, Unsuitable, DoubleBackward, _OtherGraph) as error:
                 if step is not None:
                     _refuse_retry(step, error)
-                reason, below = self._learn(error, entry, size)
+                need = self._learn(error, entry, size, retries)
             else:
                 entry.note_fit(size)
                 if outcome.skipped is None:
@@ -89,25 +108,39 @@ class Runner:
             gc.collect()  # Here, because the exception kept the failed step's tensors alive.
             self._job.meter.refresh()
         raise BudgetError(
-            f"The step failed under {_MOST_RETRIES} plans in a row, although their trials fitted ({reason}). "
+            f"The step failed under {_MOST_RETRIES} plans in a row, although their trials fitted ({need.reason}). "
             "The weights are those of the last whole update. Raise the budget or free some memory.",
             int(self._job.meter.budget / _LEANER),
         )
 
-    def _learn(self, error: BaseException, entry: _Entry, size: Size) -> tuple[str, int | None]:
-        """Returns the reason for the next plan, and the peak that it should stay under."""
+    def _learn(self, error: BaseException, entry: _Entry, size: Size, retries: int) -> _Need:
+        plan = entry.plan
         if isinstance(error, torch.OutOfMemoryError):
-            known = entry.has_fitted(size)
             entry.failed.append(size)
-            if known:
-                return "the step ran out of memory", int(_LEANER * entry.plan.predicted_bytes)
-            return "a larger batch", int(_LEANER * self._job.meter.room)
+            if not entry.has_fitted(size):
+                return self._larger_batch()
+            # One failure may be chance, which is no reason to change the numbers.
+            leaner = Leaner(int(_LEANER ** (1 + retries) * plan.predicted_bytes), None if retries else plan.fidelity)
+            return _Need("the step ran out of memory", leaner)
         self._entries.clear()
+        if isinstance(error, _OtherGraph):
+            self._rechecks += 1
+            return _Need("the step runs other code than it was checked on", preferred=plan)
         if isinstance(error, Unsuitable):
-            self._planner.reject(entry.plan, Unsuitable(error.strategy, error.reason, modules=error.modules))
-            return str(error), None
+            self._planner.reject(plan, Unsuitable(error.strategy, error.reason, modules=error.modules))
+            return _Need(str(error))
         self._job.findings.double_backward = True
-        return "the loss now differentiates itself", None
+        return _Need("the loss now differentiates itself")
+
+    def _larger_batch(self) -> _Need:
+        return _Need("a larger batch", Leaner(int(_LEANER * self._job.meter.room)))
+
+    def _check_graph(self, entry: _Entry, nodes: int) -> None:
+        """A loss that gains a term or a model that takes another path gets its checks again."""
+        known = self._graphs.setdefault(entry.plan, set())
+        if nodes not in known and entry.steps and self._rechecks < _MOST_RECHECKS:
+            raise _OtherGraph("the step runs other code than before")
+        known.add(nodes)
 
     def _kind(self, size: Size) -> object:
         """What a plan depends on, beside the batch's size."""
@@ -116,12 +149,11 @@ class Runner:
         trainable = tuple(parameter.requires_grad for parameter in job.weights.parameters())
         return size.kind, trainable, tuple(groups), tuple(module.training for module in job.weights.modules())
 
-    def _entry_for(self, batches: Sequence[Any], size: Size, reason: str, below: int | None) -> _Entry:
+    def _entry_for(self, batches: Sequence[Any], size: Size, need: _Need) -> _Entry:
         entries = self._entries.get(self._kind(size), [])
         entry = next((entry for entry in entries if entry.may_fit(size)), None)
         if entry is None:
-            given, self._given = self._given, None
-            return self._add(batches, size, reason or "the model or the kind of batch has changed", given, below)
+            return self._add(batches, size, need)
         if not entry.has_fitted(size) and not entry.plan._retryable:
             # A step that updates inside backward cannot be taken back, so a new size gets a trial first.
             self.close()
@@ -129,26 +161,26 @@ class Runner:
                 entry.fitted.append(size)
                 return entry
             entry.failed.append(size)
-            return self._entry_for(batches, size, "a larger batch", int(_LEANER * self._job.meter.room))
+            return self._entry_for(batches, size, self._larger_batch())
         is_small = 2 * size.elements <= entry.planned_for.elements and entry.plan._strained
         entry.small_batches += is_small and entry is entries[0]
         if entry.small_batches == _SMALL_BATCHES:
             entry.small_batches += 1
-            faster = self._add(batches, size, "smaller batches", None, None)
+            faster = self._add(batches, size, _Need("smaller batches"))
             entries.insert(0, entries.pop())
             faster.failed.append(entry.planned_for)
             return faster
         return entry
 
-    def _add(self, batches: Sequence[Any], size: Size, reason: str, given: Plan | None, below: int | None) -> _Entry:
+    def _add(self, batches: Sequence[Any], size: Size, need: _Need) -> _Entry:
         self.close()
-        plan = self._planner.plan(batches, preferred=given, below=below)
+        plan = self._planner.plan(batches, preferred=need.preferred, leaner=need.leaner)
         entry = _Entry(plan, size, [size])
         self._entries.setdefault(self._kind(size), []).append(entry)
         if self.plan is None:
-            self._announce(plan, "" if given in (None, plan) else "the given plan does not fit")
+            self._announce(plan, "" if need.preferred in (None, plan) else "the given plan does not suit this batch")
         elif plan != self.plan:
-            self._announce(plan, reason)
+            self._announce(plan, need.reason)
         self.plan = plan
         return entry
 
@@ -157,6 +189,8 @@ class Runner:
             self.close()
             plan = self.plan = entry.plan
             step = self._stack.enter_context(prepared(self._job, plan.strategies, bucketed=plan._bucketed, trial=False))
+            if any(strategy._checked for strategy in plan.strategies):
+                step.on_graph = functools.partial(self._check_graph, entry)
             self._in_force = entry, step
         return self._in_force[1]
 

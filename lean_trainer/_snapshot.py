@@ -7,7 +7,7 @@ import random
 import sys
 import types
 from collections import deque
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -28,11 +28,11 @@ _DEPTH = 5
 class Snapshot:
     """The state that a forward pass can change: attributes, buffers and random number generators.
 
-    `written` holds the ids of the tensors that forward passes are known to change in place.
+    `written` holds, by id, the tensors and generators that forward passes are known to change.
     """
 
-    def __init__(self, roots: Iterable[Any], device: torch.device, written: Container[int] = ()) -> None:
-        self._written = written
+    def __init__(self, roots: Iterable[Any], device: torch.device, written: Mapping[int, Any] | None = None) -> None:
+        self._written = written or {}
         self._seen: set[int] = set()
         self._containers: list[tuple[Any, Any]] = []
         self._values: list[tuple[Tensor, Tensor]] = []
@@ -40,7 +40,7 @@ class Snapshot:
         defaults = [torch.default_generator, random, np.random]
         if device.type == "cuda":
             defaults.append(torch.cuda.default_generators[device.index])
-        for generator in defaults:
+        for generator in (*defaults, *(g for g in self._written.values() if isinstance(g, torch.Generator))):
             self._visit_generator(generator)
         for root in roots:
             self._visit(root, 0)

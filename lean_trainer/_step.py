@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +15,7 @@ from lean_trainer._costs.cost import WIDE_SUM_PASSES
 from lean_trainer._errors import Unsuitable
 from lean_trainer._forward import Forward, applied, working_dtypes
 from lean_trainer._job import Job
+from lean_trainer._losses.objective import Loss
 from lean_trainer._losses.tally import Tally
 from lean_trainer._optim import gradients, in_backward, placement
 from lean_trainer._optim.layout import Layout
@@ -56,18 +57,21 @@ class Step:
     def __init__(self, job: Job, setup: Setup, updater: Updater) -> None:
         self.setup = setup
         self.updater = updater
+        self.clip_norm = job.clip_norm
+        #: Is shown the size of each pass's graph before its backward, and may raise.
+        self.on_graph: Callable[[int], None] | None = None
         #: Whether the last step wrote to the batch that it was given.
         self.spoilt_batch = False
         self._job = job
         self._forward = Forward(job, setup)
         self._parameters = job.trainable()
         self._everything = job.weights.parameters()
-        self._scale: LossScale | None = None
+        self.scale: LossScale | None = None
         if setup._initial_scale is not None:
-            self._scale = (
+            self.scale = (
                 LossScale(setup._initial_scale) if setup.trial else job.loss_scale or LossScale(setup._initial_scale)
             )
-            job.loss_scale = job.loss_scale if setup.trial else self._scale
+            job.loss_scale = job.loss_scale if setup.trial else self.scale
 
     def run(self, batches: Sequence[Any]) -> Outcome:
         """If this raises and `updater.committed` is false, it is as if it had never been called."""
@@ -96,7 +100,7 @@ class Step:
 
     def _update_after_backward(self, batches: Sequence[Any]) -> Outcome:
         job = self._job
-        scale = self._forward.scale = self._scale.value if self._scale else 1.0
+        scale = self._forward.scale = self.scale.value if self.scale else 1.0
         tally = self._gather_gradients(batches, scale)
         factor = tally.correction / scale
         norm = gradients.total_norm(gradients.norms(self._parameters)) * factor
@@ -105,15 +109,15 @@ class Step:
             return self._skip(outcome, counted=tally.counted)
         if job.before_update is not None:
             norm, factor = self._show_gradients(job.before_update, factor), 1.0
-        factor *= gradients.clip_factor(norm, job.clip_norm)
+        factor *= gradients.clip_factor(norm, self.clip_norm)
         with nullcontext() if self.setup.trial else job.meter.committed():
             if self.updater.layout.facts.needs_closure:
                 self._search_line(batches, outcome.loss, factor)
             else:
                 for index in range(len(self.updater.layout.buckets)):
                     self.updater.step(index, factor)
-        if self._scale:
-            self._scale.succeed()
+        if self.scale:
+            self.scale.succeed()
         return outcome
 
     def _gather_gradients(self, batches: Sequence[Any], scale: float) -> Tally:
@@ -124,7 +128,7 @@ class Step:
         for pieces in groups:
             tally.next_batch()
             for piece in pieces:
-                loss = self._forward(piece)
+                loss = self._loss(piece)
                 weight = tally.add(loss, lambda piece=piece: cutter.rows(piece), piece=len(pieces) > 1)  # type: ignore[misc]
                 if not tally.consistent:
                     raise Unsuitable(Microbatch.name, "the loss's terms are means over different counts")
@@ -135,11 +139,18 @@ class Step:
                     gradients.widen(self._parameters)
         return tally
 
+    def _loss(self, batch: Any) -> Loss:
+        before = _torch.graph_nodes_made()
+        loss = self._forward(batch)
+        if self.on_graph is not None:
+            self.on_graph(_torch.graph_nodes_made() - before)
+        return loss
+
     def _pieces(self, batch: Any) -> int:
         if self.setup._piece_rows is None:
             return 1
         rows = self._job.cutter.rows(batch)
-        return max(1, min(-(-rows // self.setup._piece_rows), rows // self._job.findings.smallest_piece))
+        return max(1, min(-(-rows // self.setup._piece_rows), rows // self.setup._smallest_piece))
 
     def _backward(self, loss: Tensor, factor: float) -> None:
         if factor != 1:
@@ -153,7 +164,7 @@ class Step:
 
     def _show_gradients(self, hook: Any, factor: float) -> Tensor:
         """Lets the hook see and change the true gradients, and returns their norm after it."""
-        if self._scale:
+        if self.scale:
             gradients.widen(self._parameters)  # Unscaled, they would underflow in fp16.
         gradients.scale(self._parameters, factor)
         if not self.setup.trial:
@@ -163,9 +174,9 @@ class Step:
 
     def _skip(self, outcome: Outcome, *, counted: bool) -> Outcome:
         loss_is_finite = math.isfinite(outcome.loss)
-        if self._scale and (loss_is_finite or self._forward.differentiated) and self._scale.fall():
+        if self.scale and (loss_is_finite or self._forward.differentiated) and self.scale.fall():
             outcome.skipped, outcome.rescaled = (
-                f"fp16 overflow; the loss scale is now {self._scale.value:g}",
+                f"fp16 overflow; the loss scale is now {self.scale.value:g}",
                 True,
             )
         elif not counted:
@@ -185,7 +196,7 @@ class Step:
             gradients.clear(self._parameters)
             tally = self._gather_gradients(batches, 1.0)
             norm = gradients.total_norm(gradients.norms(self._parameters)) * tally.correction
-            gradients.scale(self._parameters, tally.correction * gradients.clip_factor(norm, self._job.clip_norm))
+            gradients.scale(self._parameters, tally.correction * gradients.clip_factor(norm, self.clip_norm))
             return torch.tensor(tally.loss(), dtype=torch.float64)
 
         self.updater.step_with_closure(closure)
@@ -193,9 +204,9 @@ class Step:
     def _update_in_backward(self, batch: Any, past: Snapshot) -> Outcome:
         job = self._job
         factor = 1.0
-        for measuring in (True, False) if job.clip_norm is not None else (False,):
+        for measuring in (True, False) if self.clip_norm is not None else (False,):
             marks = _versions([batch])
-            loss = self._forward(batch)
+            loss = self._loss(batch)
             # Waits for the device: after this point, a bad loss could no longer be skipped.
             outcome = Outcome(loss.value.item(), {name: float(value) for name, value in loss.metrics.items()})
             if not math.isfinite(outcome.loss) and not self.setup.trial:
@@ -206,7 +217,7 @@ class Step:
                     return self._skip(outcome, counted=True)
                 if _versions([batch]) != marks:
                     raise Unsuitable(in_backward.NAME, "clipping needs a second pass, and the first changed the batch")
-                factor = gradients.clip_factor(norm, job.clip_norm)
+                factor = gradients.clip_factor(norm, self.clip_norm)
                 del loss
                 past.restore()
         finite = in_backward.backward_and_update(loss.value, self.updater, job.meter, factor, checking=self.setup.trial)

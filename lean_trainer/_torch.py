@@ -31,6 +31,16 @@ def storage_id(storage: torch.UntypedStorage) -> int:
     return storage._cdata
 
 
+def generator_id(generator: torch.Generator) -> int:
+    """One generator can appear as several Python objects."""
+    return generator._cdata  # type: ignore[attr-defined]
+
+
+def graph_nodes_made() -> int:
+    """How many autograd nodes this thread has made so far."""
+    return torch._C._autograd._get_sequence_nr()
+
+
 def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 

@@ -4,8 +4,8 @@ import dataclasses
 import functools
 import itertools
 import warnings
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,6 +27,7 @@ from lean_trainer._progress import Progress
 from lean_trainer._runner import Runner
 from lean_trainer._session import session
 from lean_trainer._step import Outcome
+from lean_trainer._verify import Verification, verify
 from lean_trainer.callbacks import Callback
 from lean_trainer.strategies import Strategy
 
@@ -139,10 +140,8 @@ class Trainer:
 
     def plan(self, batch: Any) -> Plan:
         """The plan for batches like this one. Trains nothing and changes nothing."""
-        self.__connect_gradient_hook()
-        self.__objective.decide(batch)
-        with session(self.__job, training=False):
-            return self.__with_loss_note(self.__planner.plan([batch]))
+        with self.__planned(batch) as plan:
+            return plan
 
     def fit(
         self,
@@ -185,8 +184,18 @@ class Trainer:
                 self.__fire("on_epoch_end")
             if 0 < len(losses) == self.__bad_steps:
                 raise _diverged(outcome, len(losses))
-            self.__fire("on_fit_end")
+        self.__fire("on_fit_end")
         return Result(losses, job.meter.peak, self.__with_loss_note(runner.plan or Plan((), 0)))
+
+    def verify(self, batch: Any) -> Verification:
+        """Compares the plan's loss, gradients and buffers with the plain step's, and prints the differences.
+
+        Changes nothing. The result is true if rounding explains them.
+        """
+        with self.__planned(batch) as plan:
+            found = verify(self.__job, plan, batch)
+        print(plan, found, sep="\n")
+        return found
 
     def stop(self) -> None:
         """Ends the run after the current step. Call it from a hook."""
@@ -194,7 +203,7 @@ class Trainer:
 
     def grad(self, outputs: Tensor | Sequence[Tensor], inputs: Any, *args: Any, **keywords: Any) -> tuple[Tensor, ...]:
         """`torch.autograd.grad` with `create_graph=True`, right under autocast and a loss scale."""
-        differentiate = self.__job.differentiate or torch.autograd.grad
+        differentiate: Any = self.__job.differentiate or torch.autograd.grad
         keywords = dict(zip(("grad_outputs", "retain_graph", "create_graph"), args, strict=False)) | keywords
         return differentiate(
             [outputs] if isinstance(outputs, Tensor) else list(outputs),
@@ -212,7 +221,7 @@ class Trainer:
     def configure_optimizer(self) -> Optimizer:
         """Called once. Frozen parameters are included, so that they train if they are unfrozen later."""
         parameters = dict.fromkeys(p for root in self.__job.roots for p in root.parameters())
-        return self.__choice.build([p for p in parameters if p.is_floating_point() or p.is_complex()], self.device)  # type: ignore[no-any-return]
+        return self.__choice.build([p for p in parameters if p.is_floating_point() or p.is_complex()], self.device)
 
     def move_batch(self, batch: Any) -> Any:
         """Moves a batch, or a piece of one, to `self.device`."""
@@ -239,6 +248,13 @@ class Trainer:
 
     def on_fit_end(self) -> None:
         pass
+
+    @contextmanager
+    def __planned(self, batch: Any) -> Iterator[Plan]:
+        self.__connect_gradient_hook()
+        self.__objective.decide(batch)
+        with session(self.__job, training=False):
+            yield self.__with_loss_note(self.__planner.plan([batch]))
 
     def __fire(self, hook: str) -> None:
         getattr(self, hook)()
@@ -282,6 +298,7 @@ def _overrides(instance: object, base: type, name: str) -> bool:
 
 def _diverged(outcome: Outcome, steps: int) -> FloatingPointError:
     return FloatingPointError(
-        f"The loss or its gradient was non-finite for {steps} step{'s' * (steps > 1)} in a row ({outcome.skipped}). The model "
-        "has its last good weights. Check the data for NaN, lower the learning rate, or set clip_norm=."
+        f"The loss or its gradient was non-finite for {steps} step{'s' * (steps > 1)} in a row "
+        f"({outcome.skipped}). The model has its last good weights. Check the data for NaN, lower the "
+        "learning rate, or set clip_norm=."
     )

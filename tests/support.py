@@ -3,6 +3,7 @@
 import copy
 import random
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
 from lean_trainer import Trainer
+from lean_trainer.callbacks import Callback
 
 # The largest error in a run's weight changes, relative to the plain loop's changes.
 TOLERANCE = {"exact": 2e-3, "standard": 0.08}
@@ -212,3 +214,38 @@ class Language(nn.Module):
 def tokens(rows=16, length=24, vocabulary=512, count=3):
     batches = [torch.randint(vocabulary, (rows, length)) for _ in range(count)]
     return [{"input_ids": ids, "labels": ids.clone()} for ids in batches]
+
+
+class FourBit(nn.Linear):
+    """Two weights a byte, with scales that are neither parameter nor buffer."""
+
+    def __init__(self, width):
+        super().__init__(width, width)
+        scales = self.weight.detach().abs().amax(1, keepdim=True) / 7
+        levels = (self.weight.detach() / scales).round().add(8).to(torch.uint8)
+        self.weight = nn.Parameter(levels[:, ::2] * 16 + levels[:, 1::2], requires_grad=False)
+        self.state = SimpleNamespace(scales=scales)
+
+    def forward(self, x):
+        assert (self.weight.dtype, self.state.scales.dtype) == (torch.uint8, torch.float32)
+        levels = torch.stack([self.weight // 16, self.weight % 16], dim=-1).flatten(1)
+        return F.linear(x, ((levels.float() - 8) * self.state.scales).to(x.dtype), self.bias.to(x.dtype))
+
+
+class Fault(Callback):
+    """Runs out of memory once: at the given call of `strike`, counted from the start of the given step."""
+
+    def __init__(self, step, call):
+        self.step, self.call = step, call
+        self.remaining, self.struck = None, False
+
+    def on_step_end(self, trainer):
+        if trainer.state.step == self.step:
+            self.remaining = self.call
+
+    def strike(self):
+        if self.remaining is not None and not self.struck:
+            self.remaining -= 1
+            if not self.remaining:
+                self.struck = True
+                raise torch.OutOfMemoryError("injected")

@@ -97,7 +97,8 @@ class Profile:
         key = (blocks, share, gradients)
         if key not in self._peaks:
             live = self._timeline(blocks) @ (1, self.scale * share)
-            live += {"arriving": self._arrived, "present": self.gradient_bytes, "freed": 0}[gradients]
+            if gradients != "freed":
+                live += self._arrived if gradients == "arriving" else self.gradient_bytes
             turn = self.trace.backward_start
             self._peaks[key] = int(live[: turn + 1].max()), int(live[turn:].max())
         return self._peaks[key]

@@ -139,7 +139,7 @@ def _foreseen_bytes(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> i
             if len(_foreseen) > 50_000:
                 _foreseen.clear()
             _foreseen[key] = 0
-            if _torch.op_allocates(op):
+            if _torch.op_allocates(op) and ("device" in kwargs or list(tensors_in(args))):
                 with _torch.unobserved():
                     inputs = _on_meta(args), {k: _on_meta(v) for k, v in kwargs.items() if k != "generator"}
                     if "device" in kwargs:

@@ -87,15 +87,16 @@ def measure(optimizer: Optimizer, device: torch.device, sparse: Collection[Tenso
 def _measure(facts: OptimizerFacts, arguments: tuple[Any, ...]) -> None:
     apart = _Miniature(*arguments)
     before = apart.counters()
-    footprints, recorders = {}, []
+    footprints: dict[Tensor, Footprint] = {}
+    recorders = []
     for small, real in apart.real.items():
         recorder = _Recorder(real[0].shape)
         for step in range(2):
             apart.step([small], step, recorder)
         state = [t for layer in layers(apart.optimizer) for t in tensors_in(layer.state.get(small, {}))]
         movable = [t for t in apart.optimizer.state.get(small, {}).values() if is_movable(t, small)]
-        sizes = (sum(recorder.scaled(t.numel()) * t.element_size() for t in ts) for ts in (state, movable))
-        footprints |= dict.fromkeys(real, Footprint(*sizes, recorder.peak - recorder.live))
+        in_all, to_move = (sum(recorder.scaled(t.numel()) * t.element_size() for t in ts) for ts in (state, movable))
+        footprints |= dict.fromkeys(real, Footprint(in_all, to_move, recorder.peak - recorder.live))
         recorders.append(recorder)
     stepped_apart = [small.detach() for small in apart.real]
     has_counters = apart.counters() != before
@@ -159,7 +160,7 @@ class _Miniature:
                     memo[id(tensor)] = torch.ones(_shrunk(tensor.shape), dtype=full_dtype(tensor.dtype), device=place)
         for layer in layers(optimizer):
             # A scheduler's wrapper of `step`, and any hooks, belong to the real optimizer.
-            attributes = {
+            attributes: dict[str, Any] = {
                 k: OrderedDict() if k in _torch.STEP_HOOKS else v for k, v in vars(layer).items() if k != "step"
             }
             vars(memo[id(layer)]).update(copy.deepcopy(attributes, memo))

@@ -190,12 +190,18 @@ class Rehearsal(Updater):
     """Takes the memory that the updates would, state to come included, and changes nothing."""
 
     def _reserve(self) -> None:
+        self._observer: Callable[[Tensor, Tensor, float], None] | None = None
         held = [*state_tensors(self._optimizer), *(self._masters[p] for p in self.layout.narrow)]
         missing = max(0, self.layout.resident_bytes - bytes_on(self._device, held))
         self._ballast = [
             self._take(missing),
             *(self._take(self.layout.slot_bytes) for _ in range(STAGING_SLOTS)),
         ]
+
+    def only_observe(self, observer: Callable[[Tensor, Tensor, float], None]) -> None:
+        """Takes no memory, and shows each gradient with its factor to `observer`."""
+        self._ballast.clear()
+        self._observer = observer
 
     def close(self) -> None:
         super().close()
@@ -205,13 +211,17 @@ class Rehearsal(Updater):
         spare = self._take(self.layout.temporary_bytes[0])
         closure()
         del spare
+        self.step(0, 1.0)
 
     def step(self, index: int, factor: float) -> None:
         parts = [part for part in self.layout.buckets[index] if self._take_gradient(part.parameter)]
-        self._take(self.layout.temporary_bytes[index])
+        if self._observer is None:
+            self._take(self.layout.temporary_bytes[index])
         for part in parts:
             if part.last:
-                del self._grads[part.parameter]
+                grad = self._grads.pop(part.parameter)
+                if self._observer is not None:
+                    self._observer(part.parameter, grad, factor)
 
     def _take(self, size: int) -> Tensor:
         return torch.empty(size, dtype=torch.uint8, device=self._device)

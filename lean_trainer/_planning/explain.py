@@ -14,16 +14,13 @@ def notes(job: Job, catalogue: Catalogue, chosen: Candidate, room: int) -> list[
     }
     sizes = {names: candidate.bytes - candidate.basis.correction for names, candidate in alone.items()}
     used = {strategy.name for strategy in chosen.strategies}
-    lines = []
-    if not sizes:
-        return lines
     plainest = min(sizes, key=len)
     step = f"with only {' and '.join(plainest)} the step" if plainest else "the plain step"
     if sizes[plainest] <= room and used <= {*plainest} | {
         s.name for s in chosen.strategies if catalogue.is_required(s)
     }:
         return [f"why: {step} fits, in about {format_bytes(sizes[plainest])}", *_modes(job)]
-    lines.append(f"why: {step} would take about {format_bytes(sizes[plainest])}; this is the fastest plan that fits")
+    lines = [f"why: {step} would take about {format_bytes(sizes[plainest])}; this is the fastest plan that fits"]
     if chosen.bucketed and not used:
         lines.append("the update runs a part at a time, which keeps the optimizer's temporaries small")
     for names, size in sizes.items():

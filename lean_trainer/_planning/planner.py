@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -18,10 +18,18 @@ from lean_trainer._planning.plan import Plan, fidelity_of
 from lean_trainer._planning.profiling import initialise_lazy_layers
 from lean_trainer._planning.rules import Rules, conflict, is_within, traits_of
 from lean_trainer._planning.search import Candidate
-from lean_trainer.strategies.base import Strategy
+from lean_trainer.strategies.base import FIDELITIES, Strategy
 
 #: Added to an estimate that is named as a budget without having been tried.
 _UNTRIED_MARGIN = 1.06
+
+
+@dataclass(frozen=True)
+class Leaner:
+    """A wish for a plan under so many bytes, and no less true than `fidelity`."""
+
+    bytes: int
+    fidelity: str | None = None
 
 
 class Planner:
@@ -41,14 +49,14 @@ class Planner:
         """Remembers that a real step has shown a strategy to be unsuitable."""
         self._rejections.append((plan.strategies, error))
 
-    def plan(self, batches: Sequence[Any], *, preferred: Plan | None = None, below: int | None = None) -> Plan:
-        """`preferred` is taken if it fits. A plan under `below` bytes is taken if there is one."""
+    def plan(self, batches: Sequence[Any], *, preferred: Plan | None = None, leaner: Leaner | None = None) -> Plan:
+        """`preferred` is taken if it fits. A `leaner` plan is taken if there is one."""
         job = self._job
         initialise_lazy_layers(job, batches[0])
         self._check_optimizer()
         while True:
             try:
-                return self._plan(batches, preferred, below)
+                return self._plan(batches, preferred, leaner)
             except DoubleBackward:
                 job.findings.double_backward = True
             except (RuntimeError, ValueError, TypeError) as error:
@@ -70,7 +78,8 @@ class Planner:
         failure = job.optimizer_facts().failure
         if failure is not None and job.named_optimizer and not isinstance(failure, torch.OutOfMemoryError):
             raise ValueError(
-                f"{type(job.optimizer()).__name__} cannot step this model's parameters ({failure}). Choose another optimizer."
+                f"{type(job.optimizer()).__name__} cannot step this model's parameters ({failure}). "
+                "Choose another optimizer."
             ) from failure
 
     def _widen_frozen(self) -> bool:
@@ -87,15 +96,18 @@ class Planner:
             attempt.catalogue.reject(strategies, error)
         return attempt
 
-    def _plan(self, batches: Sequence[Any], preferred: Plan | None, below: int | None) -> Plan:
+    def _plan(self, batches: Sequence[Any], preferred: Plan | None, leaner: Leaner | None) -> Plan:
         job, rules = self._job, self._rules
         rules.check(traits_of(job), own_optimizer=False)
         attempt = self._attempt(batches, job.meter.room)
         if preferred is not None and (tried := self._try_given(attempt, preferred)):
             return replace(preferred, predicted_bytes=tried.peak, _budget=job.meter.budget, _device=str(job.device))
         first = rules.levels()[0]
-        tried = attempt.fastest(first, below) if below is not None and below < job.meter.room else None
-        if tried is None and below is not None:
+        tried = None
+        if leaner is not None and leaner.bytes < job.meter.room:
+            level = min(first, leaner.fidelity or first, key=FIDELITIES.index)
+            tried = attempt.fastest(level, leaner.bytes)
+        if tried is None and (leaner or preferred):  # What was learnt under other terms would mislead.
             attempt = self._attempt(batches, job.meter.room)
         for level in rules.levels():
             tried = tried or attempt.fastest(level, job.meter.room)
@@ -148,7 +160,8 @@ class Planner:
         remedy = f"A budget of {format_bytes(enough, round_up=True)}" if enough else "A larger budget"
         warnings.warn(
             f"Nothing fits {format_bytes(self._job.meter.budget)} at {level!r} fidelity, so the plan goes down to "
-            f"{fidelity_of(chosen.strategies)!r}: {changes}. {remedy} would avoid this; fidelity={level!r} refuses instead.",
+            f"{fidelity_of(chosen.strategies)!r}: {changes}. {remedy} would avoid this; "
+            f"fidelity={level!r} refuses instead.",
             stacklevel=2,
         )
 

@@ -102,7 +102,7 @@ def _record(job: Job, setup: Setup, batch: Any, rows: int) -> tuple[Trace, Effec
 def initialise_lazy_layers(job: Job, batch: Any) -> None:
     """Gives lazy layers their shapes, in eval mode so that only their initial values are drawn."""
     lazy = [m for m in job.weights.modules() if isinstance(m, nn.modules.lazy.LazyModuleMixin)]
-    if not any(module.has_uninitialized_params() for module in lazy):  # type: ignore[misc]
+    if not any(module.has_uninitialized_params() for module in lazy):
         return
     modes = {module: module.training for module in job.weights.modules()}
     few = batch if job.cutter.is_doubtful(batch) or job.cutter.rows(batch) < 3 else job.cutter.head(batch, 2)
@@ -115,5 +115,5 @@ def initialise_lazy_layers(job: Job, batch: Any) -> None:
     finally:
         for module, training in modes.items():
             module.training = training
-    if any(module.has_uninitialized_params() for module in lazy):  # type: ignore[misc]
+    if any(module.has_uninitialized_params() for module in lazy):
         raise ValueError("The first batch does not reach every lazy layer. Run one that does through the model first.")

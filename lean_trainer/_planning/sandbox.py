@@ -32,7 +32,7 @@ def sandbox(job: Job, setup: Setup, batches: Sequence[Any]) -> Iterator[Effects]
     guard = WriteGuard([*own, *given])
     past = Snapshot(job.roots, job.device)
     owners = _owners(job)
-    contexts = [lambda: guard, *([IndexGuard] if job.device.type == "cuda" else [])]
+    contexts: list[Any] = [lambda: guard, *([IndexGuard] if job.device.type == "cuda" else [])]
     setup.forward_contexts.extend(contexts)
     effects = Effects()
     try:
@@ -42,10 +42,10 @@ def sandbox(job: Job, setup: Setup, batches: Sequence[Any]) -> Iterator[Effects]
         gradients.clear(job.weights.parameters())
         written = {id(tensor) for tensor in guard.written}
         replaced = owners.keys() - _owners(job).keys()
-        effects.random = guard.drew_from_own_generator or past.generators_moved()
+        effects.random = bool(guard.generators) or past.generators_moved()
         effects.stateful = tuple(dict.fromkeys(name for key, (name, _) in owners.items() if key in written | replaced))
         effects.wrote_batch = any(id(tensor) in written for tensor in given)
-        job.findings.written |= written & {id(tensor) for tensor in own}
+        job.findings.written |= {id(tensor): tensor for tensor in own if id(tensor) in written} | guard.generators
         job.findings.copies_batch |= effects.wrote_batch
         guard.restore()
         past.restore()

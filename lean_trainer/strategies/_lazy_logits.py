@@ -104,7 +104,7 @@ class _Placeholder(torch.autograd.Function):
         return torch.full((), torch.nan, dtype=dtype, device=anchor.device).expand(shape)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> None:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> None:
         raise Unsuitable(NAME, "the logits go to a custom autograd function")
 
 
@@ -139,7 +139,7 @@ def _wrap(promise: _Promise) -> LazyLogits:
     shape[promise.axis] = len(promise.head.weight)
     lazy = _Placeholder.apply(promise.hidden, promise.head.weight, shape, promise.dtype).as_subclass(LazyLogits)
     lazy.promise = promise
-    return lazy  # type: ignore[no-any-return]
+    return lazy
 
 
 def _defer(func: Any, name: str, lazy: LazyLogits, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -153,7 +153,7 @@ def _defer(func: Any, name: str, lazy: LazyLogits, args: Any, kwargs: dict[str, 
         return None
 
     def call(value: Tensor) -> Tensor:
-        return func(value, *args, **kwargs)  # type: ignore[no-any-return]
+        return func(value, *args, **kwargs)
 
     def blank(shape: Any) -> Tensor:
         return torch.zeros((), dtype=promise.dtype, device=promise.head.device).expand(shape)

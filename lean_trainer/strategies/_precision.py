@@ -110,5 +110,5 @@ def _autocast_custom_backwards(device_type: str, dtype: torch.dtype, outputs: Se
             seen.add(node)
             pending += [child for child, _ in node.next_functions]
             if isinstance(node, torch.autograd.function.BackwardCFunction):
-                node.register_prehook(functools.partial(switch, True))  # type: ignore[attr-defined]
-                node.register_hook(functools.partial(switch, False))  # type: ignore[attr-defined]
+                node.register_prehook(functools.partial(switch, True))
+                node.register_hook(functools.partial(switch, False))

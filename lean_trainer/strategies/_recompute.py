@@ -28,7 +28,7 @@ _SAMPLES = 256
 @dataclass
 class Recomputer:
     device: torch.device
-    written: set[int]
+    written: dict[int, Any]
     #: In a trial, each block's second forward runs to its end and is compared with the first.
     checking: bool
     copy_inputs: frozenset[str]

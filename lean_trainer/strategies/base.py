@@ -49,6 +49,7 @@ class Setup:
     _compute_dtype: torch.dtype | None = None
     _initial_scale: float | None = None
     _piece_rows: int | None = None
+    _smallest_piece: int = 1
     _in_backward: bool = False
     _offloaded: float = 0.0
     _replacement: Replacement | None = None
@@ -70,6 +71,8 @@ class Strategy:
     _traits: frozenset[str] = frozenset()
     #: False for a change that `fidelity="auto"` never makes.
     _automatic: bool = True
+    #: True for what is shown sound by a check of the step, which lapses when the step's code changes.
+    _checked: ClassVar[bool] = False
     #: True for what can be neither begun nor dropped after the first update.
     _permanent: ClassVar[bool] = False
 

@@ -26,6 +26,7 @@ class Checkpointing(Strategy):
 
     name = NAME
     order = 30
+    _checked = True
 
     def __init__(self) -> None:
         self._blocks: tuple[Block, ...] = ()

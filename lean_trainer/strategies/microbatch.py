@@ -20,12 +20,14 @@ class Microbatch(Strategy):
     """
 
     name = "microbatch"
+    _checked = True
 
     def __init__(self, rows: int | None = None) -> None:
         if rows is not None and (not isinstance(rows, int) or rows < 1):
             raise ValueError(f"Microbatch(rows={rows!r}) needs a whole number of rows, at least 1.")
         self.rows = rows
         self._pieces = 0
+        self._smallest = 1
         self._caveat = ""
 
     def options(self, situation: Situation) -> Sequence[Strategy]:
@@ -53,7 +55,7 @@ class Microbatch(Strategy):
             sizes.add(max(smallest, -(-basis.rows // pieces)))
             pieces += max(1, pieces // 4)
         chosen = [self.rows] if self.rows else sorted(sizes, reverse=True)
-        return [form._with(rows=rows, _pieces=-(-basis.rows // rows)) for rows in chosen]
+        return [form._with(rows=rows, _smallest=smallest, _pieces=-(-basis.rows // rows)) for rows in chosen]
 
     def estimate(self, cost: Cost) -> None:
         cost._piece_rows = self.rows
@@ -68,4 +70,5 @@ class Microbatch(Strategy):
     @contextmanager
     def apply(self, setup: Setup) -> Iterator[None]:
         setup._piece_rows = self.rows
+        setup._smallest_piece = max(self._smallest, setup._findings.smallest_piece)
         yield

@@ -1,0 +1,178 @@
+"""Compares a plan's step with the plain one, on the user's own model and batch."""
+
+import gc
+import math
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing, nullcontext
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lean_trainer._forward import Forward, applied, working_dtypes
+from lean_trainer._job import Job
+from lean_trainer._optim.in_backward import on_gradient
+from lean_trainer._optim.updater import Rehearsal
+from lean_trainer._planning.plan import Plan
+from lean_trainer._planning.row_flow import WithoutChance
+from lean_trainer._planning.sandbox import released, sandbox
+from lean_trainer._step import prepared
+
+#: The relative difference that rounding explains, in fp32 and in 16 bits.
+_TOLERANCE, _NARROW_TOLERANCE = 1e-3, 0.1
+_SLICE = 1 << 12
+
+
+@dataclass(frozen=True)
+class Verification:
+    """Relative differences between the plan's step and the plain one. True if rounding explains them."""
+
+    loss: float
+    gradients: float
+    buffers: float
+    tolerance: float
+    _details: tuple[str, ...] = ()
+
+    @property
+    def ok(self) -> bool:
+        return all(difference <= self.tolerance for difference in (self.loss, self.gradients, self.buffers))
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        verdict = "matches" if self.ok else "DIFFERS from"
+        rows = [f"  {name:<9}  {getattr(self, name):.2e}" for name in ("loss", "gradients", "buffers")]
+        head = f"The plan {verdict} the plain step. Relative differences, against a tolerance of {self.tolerance:g}:"
+        return "\n".join([head, *rows, *(f"  {detail}" for detail in self._details)])
+
+
+class _Ledger:
+    """The plain step's tensors, in a temporary file because the budget has no room for them."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._places: dict[str, tuple[int, torch.dtype]] = {}
+        self._sizes: dict[str, float] = {}
+        self._errors: dict[str, float] = {}
+
+    def close(self) -> None:
+        self._file.close()
+
+    def add(self, name: str, tensor: Tensor) -> None:
+        known = name in self._places
+        dtype = torch.promote_types(tensor.dtype, torch.float32)
+        start, _ = self._places.setdefault(name, (self._file.seek(0, 2), dtype))
+        self._sizes[name] = 0.0
+        for offset, part in _slices(tensor, dtype):
+            total = part + self._read(start + offset, part) if known else part
+            self._file.seek(start + offset)
+            self._file.write(total.numpy().tobytes())
+            self._sizes[name] += _square(total)
+
+    def compare(self, name: str, tensor: Tensor, factor: float = 1.0) -> None:
+        start, dtype = self._places.get(name, (None, torch.promote_types(tensor.dtype, torch.float32)))
+        self._errors[name] = sum(
+            _square(part * factor - (0 if start is None else self._read(start + offset, part)))
+            for offset, part in _slices(tensor, dtype)
+        )
+
+    def difference(self) -> tuple[float, str | None]:
+        """The relative difference over all tensors, and the name of the one that adds most to it."""
+        errors = self._sizes | self._errors  # What the plan did not produce is missing whole.
+        worst = max(errors, key=errors.__getitem__, default=None)
+        return _ratio(math.sqrt(sum(errors.values())), math.sqrt(sum(self._sizes.values()))), worst
+
+    def _read(self, position: int, like: Tensor) -> Tensor:
+        self._file.seek(position)
+        return torch.frombuffer(bytearray(self._file.read(like.nbytes)), dtype=like.dtype)
+
+
+def _slices(tensor: Tensor, dtype: torch.dtype) -> Iterator[tuple[int, Tensor]]:
+    flat = (tensor.to_dense() if tensor.is_sparse else tensor).detach().reshape(-1)
+    length = max(_SLICE, len(flat) // 32)
+    for start in range(0, len(flat), length):
+        yield start * dtype.itemsize, flat[start : start + length].resolve_conj().to("cpu", dtype)
+
+
+def _square(tensor: Tensor) -> float:
+    return float(torch.linalg.vector_norm(tensor)) ** 2
+
+
+def _ratio(error: float, size: float) -> float:
+    return error / size if size else math.inf if error else 0.0
+
+
+def verify(job: Job, plan: Plan, batch: Any) -> Verification:
+    rows = job.cutter.rows(batch)
+    counts = [rows]
+    while counts[-1] >= 4:
+        counts.append(counts[-1] // 2)
+    for count in counts:
+        sample = batch if count == rows else job.cutter.head(batch, count)
+        try:
+            found = _compare(job, plan, sample, on_host=False)
+        except Exception as error:
+            if count == rows and not isinstance(error, torch.OutOfMemoryError):
+                raise
+            released(error)
+        else:
+            note = f"on {job.cutter.rows(sample)} of {rows} rows, since the plain step does not fit the budget"
+            return found if count == rows else replace(found, _details=(*found._details, note))
+        gc.collect()
+    found = _compare(job, plan, batch, on_host=True)
+    return replace(found, _details=(*found._details, "the plain step ran on the host, outside the budget"))
+
+
+def _compare(job: Job, plan: Plan, batch: Any, *, on_host: bool) -> Verification:
+    # Other devices, formats and pieces draw other random numbers.
+    steady = plan.fidelity != "exact" or (on_host and job.device.type != "cpu")
+    chance = WithoutChance if steady else nullcontext
+    names = {parameter: name for name, parameter in job.model.named_parameters()}
+    with closing(_Ledger()) as grads, closing(_Ledger()) as buffers:
+
+        def record(parameter: Tensor) -> None:
+            assert parameter.grad is not None
+            grads.add(names[parameter], parameter.grad)
+            parameter.grad = None
+
+        room = None if on_host else job.meter.room
+        with job.on_host(on_host), applied(job, (), trial=False) as setup, job.meter.measure(room):
+            job.weights.arrange(job.device, working_dtypes(job, setup), near=())
+            trainable = [parameter for parameter in job.trainable() if parameter in names]
+            with sandbox(job, setup, [batch]), chance(), on_gradient(trainable, record):
+                loss = Forward(job, setup)(batch).value
+                loss.backward()
+                expected = loss.item()
+                del loss
+                for name, buffer in job.model.named_buffers():
+                    buffers.add(name, buffer)
+
+        with (
+            job.meter.measure(job.meter.room),
+            prepared(job, plan.strategies, bucketed=plan._bucketed, trial=True) as step,
+        ):
+            assert isinstance(step.updater, Rehearsal)
+            step.updater.only_observe(
+                lambda p, grad, factor: grads.compare(names[p], grad, factor) if p in names else None
+            )
+            step.clip_norm = None
+            if step.setup._piece_rows is not None:  # Fewer rows must still be split.
+                step.setup._piece_rows = min(step.setup._piece_rows, -(-job.cutter.rows(batch) // 2))
+            while True:
+                with sandbox(job, step.setup, [batch]), chance():
+                    actual = step.run([batch]).loss
+                    for name, buffer in job.model.named_buffers():
+                        buffers.compare(name, buffer)
+                if math.isfinite(grads.difference()[0]) or not (step.scale and step.scale.fall()):
+                    break
+        (gradient_error, worst), (buffer_error, _) = grads.difference(), buffers.difference()
+
+    details = [f"the largest part is in {worst}"] if gradient_error else []
+    details += ["any random draws were held constant on both sides"] * steady
+    tolerance = _TOLERANCE if step.setup._compute_dtype is None else _NARROW_TOLERANCE
+    return Verification(
+        _ratio(abs(actual - expected), abs(expected)), gradient_error, buffer_error, tolerance, tuple(details)
+    )
