@@ -9,9 +9,13 @@ from torch import Tensor
 
 from lean_trainer import _torch
 from lean_trainer._memory.storages import storage_ids, tensors_in
+from lean_trainer._patching import Switch
 
 # These write their running statistics without saying so in their schema.
 _UNDECLARED_WRITES = ("running_mean", "running_var")
+
+#: On during work that the library knows to treat each row alone, however it loops over them.
+known_row_wise = Switch()
 
 
 @cache

@@ -14,6 +14,7 @@ from lean_trainer._errors import BudgetError, DoubleBackward, Unsuitable
 from lean_trainer._job import Job
 from lean_trainer._planning.plan import Plan
 from lean_trainer._planning.planner import Leaner, Planner
+from lean_trainer._planning.sandbox import released
 from lean_trainer._step import Outcome, Step, prepared
 
 _MOST_RETRIES = 8
@@ -127,7 +128,7 @@ class Runner:
             self._rechecks += 1
             return _Need("the step runs other code than it was checked on", preferred=plan)
         if isinstance(error, Unsuitable):
-            self._planner.reject(plan, Unsuitable(error.strategy, error.reason, modules=error.modules))
+            self._planner.reject(plan, released(error))
             return _Need(str(error))
         self._job.findings.double_backward = True
         return _Need("the loss now differentiates itself")

@@ -29,7 +29,7 @@ def session(job: Job, *, training: bool) -> Iterator[None]:
 
 def _hand_back(job: Job, *, trained: bool) -> None:
     gradients.clear(job.weights.parameters())
-    if any(map(nn.parameter.is_lazy, job.weights.parameters())):
+    if job.weights.any_lazy():
         return
     with job.meter.watch(enforce=False):
         for optimizer in job.optimizers():

@@ -93,6 +93,8 @@ class Snapshot:
     def _visit_module(self, module: nn.Module) -> None:
         attributes = vars(module)
         self._containers.append((attributes, attributes.copy()))
+        # A model may hook itself on first use and set a flag. Undoing only the flag would hook it twice.
+        self._containers += [(attributes[name], attributes[name].copy()) for name in _torch.HOOK_REGISTRIES]
         parameters, buffers, children = (attributes[name] for name in _torch.MODULE_REGISTRIES)
         if buffers:
             self._containers.append((buffers, buffers.copy()))

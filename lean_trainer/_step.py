@@ -58,6 +58,8 @@ class Step:
         self.setup = setup
         self.updater = updater
         self.clip_norm = job.clip_norm
+        #: A trial needs only the first few pieces of a batch to reach its peak.
+        self.most_pieces: int | None = None
         #: Is shown the size of each pass's graph before its backward, and may raise.
         self.on_graph: Callable[[int], None] | None = None
         #: Whether the last step wrote to the batch that it was given.
@@ -127,7 +129,7 @@ class Step:
         tally = Tally(passes, self._job.findings.weighting)
         for pieces in groups:
             tally.next_batch()
-            for piece in pieces:
+            for piece in pieces[: self.most_pieces]:
                 loss = self._loss(piece)
                 weight = tally.add(loss, lambda piece=piece: cutter.rows(piece), piece=len(pieces) > 1)  # type: ignore[misc]
                 if not tally.consistent:

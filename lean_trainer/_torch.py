@@ -15,6 +15,7 @@ BatchNorm = nn.modules.batchnorm._BatchNorm
 NormWithStatistics = nn.modules.batchnorm._NormBase
 STEP_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
 MODULE_REGISTRIES = ("_parameters", "_buffers", "_modules")
+HOOK_REGISTRIES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
 def unobserved() -> AbstractContextManager[Any]:
@@ -25,6 +26,11 @@ def unobserved() -> AbstractContextManager[Any]:
 def as_plain_tensors() -> AbstractContextManager[Any]:
     """Runs functions past the `__torch_function__` of tensor subclasses."""
     return torch._C.DisableTorchFunctionSubclass()
+
+
+def inside_custom_function() -> bool:
+    """Only `autograd.Function.forward` and inference mode switch forward-mode differentiation off."""
+    return not torch._C._is_fwd_grad_enabled()
 
 
 def storage_id(storage: torch.UntypedStorage) -> int:

@@ -130,7 +130,7 @@ def _compare(job: Job, plan: Plan, batch: Any, *, on_host: bool) -> Verification
     # Other devices, formats and pieces draw other random numbers.
     steady = plan.fidelity != "exact" or (on_host and job.device.type != "cpu")
     chance = WithoutChance if steady else nullcontext
-    names = {parameter: name for name, parameter in job.model.named_parameters()}
+    names: dict[Tensor, str] = {parameter: name for name, parameter in job.model.named_parameters()}
     with closing(_Ledger()) as grads, closing(_Ledger()) as buffers:
 
         def record(parameter: Tensor) -> None:

@@ -16,3 +16,8 @@ def _seeded(request, monkeypatch):
     if not request.node.get_closest_marker("gpu"):  # The other tests are about the CPU, on any machine.
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     seed(0)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def each_device(request):
+    """Runs a test once without a card and once with one, which a Trainer then takes by itself."""

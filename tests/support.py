@@ -1,6 +1,7 @@
 """The plain loop that everything is judged against, small models, and a meter that shares no code with ours."""
 
 import copy
+import gc
 import random
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -68,9 +69,12 @@ def plain_loop(model, batches, loss=default_loss, optimizer=sgd, clip_norm=None,
 def peak_of(work, model):
     """The CPU allocator's own record of `work`, plus the model that was there before."""
     tensors = [*model.parameters(), *model.buffers()]
+    # The profiler counts a block as freed only if it saw it allocated, be it in an earlier recording.
+    gc.collect()
+    originals = [tensor.data for tensor in tensors]
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
-        for tensor in tensors:  # The profiler sees memory freed only if it saw it allocated.
-            tensor.data = tensor.data.clone()
+        for tensor, original in zip(tensors, originals, strict=True):
+            tensor.data = original.clone()
         result = work()
     events = [e for e in recording.profiler.kineto_results.events() if e.name() == "[memory]"]
     sizes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
@@ -94,7 +98,7 @@ def drift(model, reference, start):
     """How far the model is from the reference, as a share of how far the reference moved."""
     error = moved = 0.0
     for ours, theirs, before in zip(model.parameters(), reference.parameters(), start.parameters(), strict=True):
-        ours, theirs, before = (tensor.detach().cpu() for tensor in (ours, theirs, before))
+        ours, theirs, before = (tensor.detach().cpu() * 1.0 for tensor in (ours, theirs, before))
         error += (ours - theirs).norm().item() ** 2
         moved += (theirs - before).norm().item() ** 2
     assert moved > 0, "the reference did not train"
@@ -147,14 +151,15 @@ def compare(
         dict(ours.named_buffers()), dict(reference.named_buffers()), rtol=tolerance, atol=tolerance
     )
     assert result.peak_bytes <= trainer.budget
-    assert_untouched(ours)
+    assert_untouched(ours, reference)
     return Comparison(result, trainer, reference, plain_bytes)
 
 
-def assert_untouched(model):
-    for module in model.modules():
-        assert "forward" not in vars(module)
-        assert not module._forward_hooks
+def assert_untouched(model, reference=None):
+    """Some models put hooks on themselves, in a plain loop too."""
+    assert not any("forward" in vars(module) for module in model.modules())
+    hooks = [sum(len(module._forward_hooks) for module in m.modules()) for m in (model, reference or nn.Module())]
+    assert hooks[0] == hooks[1]
     for parameter in model.parameters():
         assert parameter.grad is None
         assert not parameter._post_accumulate_grad_hooks

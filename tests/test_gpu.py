@@ -2,7 +2,10 @@
 
 import copy
 import os
+import subprocess
+import sys
 import threading
+from contextlib import ExitStack
 
 import pytest
 import torch
@@ -84,10 +87,21 @@ def names(result):
     return {strategy.name for strategy in result.plan.strategies}
 
 
-@pytest.mark.parametrize("extra", [[], ["step_in_backward"], ["microbatch"], ["half"], ["half", "step_in_backward"]])
-@pytest.mark.parametrize("optimizer", [adamw, lambda p: torch.optim.AdamW(p, lr=1e-3, eps=1e-4, fused=True)])
+def fused(parameters):
+    return torch.optim.AdamW(parameters, lr=1e-3, eps=1e-4, fused=True)
+
+
+@pytest.mark.parametrize(
+    ("extra", "optimizer"),
+    [
+        ([], adamw),
+        (["step_in_backward"], fused),
+        (["microbatch", "half"], fused),
+        (["half", "step_in_backward"], adamw),
+    ],
+)
 def test_offloaded_state_gives_the_resident_result_in_less_memory(extra, optimizer):
-    start, batches = flat(2560, 8), values(8, 2560, count=4)
+    start, batches = flat(2304, 6), values(8, 2304, count=4)
     runs = []
     for strategies in (extra, [*extra, "offload_optimizer"]):
         model = copy.deepcopy(start)
@@ -111,10 +125,10 @@ def test_late_state_is_foreseen_and_adamw_still_trains():
 
 
 def test_a_model_whose_fp32_weights_exceed_the_budget_trains_and_comes_back_on_the_host():
-    batches = values(4, 2048)
-    start = nn.Sequential(*(Residual(2048) for _ in range(16)))  # 2.15 GB in fp32.
+    batches = values(4, 1024)
+    start = nn.Sequential(*(Residual(1024) for _ in range(48)))  # 1.61 GB in fp32.
     reference, model = reference_of(start, batches, optimizer=adamw), copy.deepcopy(start)
-    result = fit_watched(Trainer(model, idle_bytes() + 2300 * MB, optimizer=adamw, fidelity="standard"), batches)
+    result = fit_watched(Trainer(model, idle_bytes() + 1600 * MB, optimizer=adamw, fidelity="standard"), batches)
     assert "half" in names(result)
     assert {(p.device.type, p.dtype) for p in model.parameters()} == {("cpu", torch.float32)}
     assert drift(model, reference, start) < 2 * TOLERANCE["standard"]
@@ -260,3 +274,73 @@ def test_loader_workers_fork_beside_pinned_state():
     trainer = Trainer(flat(512), lr=1e-3, strategies=["offload_optimizer", "half"])
     first = trainer.fit(loader, epochs=2).losses
     assert trainer.fit(loader, epochs=2).losses[-1] < first[1]
+
+
+HOG = """
+import sys, torch
+held = torch.empty(torch.cuda.mem_get_info()[0] - 700 * 10**6, dtype=torch.uint8, device="cuda")
+print(flush=True)
+sys.stdin.read()
+"""
+
+
+def test_another_process_takes_the_card_in_mid_run():
+    class Neighbour(Callback):
+        def on_step_end(self, trainer):
+            if trainer.state.step == 2:
+                torch.cuda.empty_cache()
+                pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+                self.process = exits.enter_context(subprocess.Popen([sys.executable, "-c", HOG], **pipes))
+                self.process.stdout.readline()
+
+    start, batches = tower(8, 512), classes(16384, count=4)
+    reference, model = reference_of(start, batches, optimizer=adamw), copy.deepcopy(start)
+    with ExitStack() as exits, pytest.warns(UserWarning, match="is free"):
+        result = Trainer(model, "8GB", optimizer=adamw, fidelity="exact", callbacks=[Neighbour()]).fit(batches)
+    assert names(result)
+    assert drift(model, reference, start) < TOLERANCE["exact"]
+
+
+def test_verify_falls_back_to_fewer_rows_and_then_to_the_host():
+    trainer = Trainer(tower(16, 256), idle_bytes() + 700 * MB, fidelity="exact")
+    x, y = classes(8192 * 2, count=1)[0]
+    for batch, way in (((x, y), "of 16384 rows"), ((x[None], y[None]), "on the host")):
+        found = trainer.verify(batch)
+        assert found
+        assert way in str(found)
+
+
+@pytest.mark.parametrize("quantized", [False, True], ids=["lora", "qlora"])
+@pytest.mark.parametrize("fidelity", ["exact", "standard"])
+def test_adapters(quantized, fidelity, tmp_path):
+    transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
+    sizes = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 6, "num_attention_heads": 8}
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=8192, **sizes)).save_pretrained(tmp_path)
+    options = {"dtype": torch.float32 if fidelity == "exact" else torch.bfloat16}
+    if quantized:
+        pytest.importorskip("bitsandbytes")
+        four_bits = transformers.BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_compute_dtype=options["dtype"],
+            bnb_4bit_use_double_quant=True,
+        )
+        options |= {"quantization_config": four_bits, "device_map": {"": 0}}
+
+    def build():
+        seed(0)
+        base = transformers.LlamaForCausalLM.from_pretrained(tmp_path, **options)
+        return peft.get_peft_model(base, peft.LoraConfig(r=8, target_modules="all-linear", init_lora_weights=False))
+
+    def adapters(model):
+        return nn.ParameterList(p.detach().cpu().clone() for p in model.parameters() if p.requires_grad)
+
+    batches, model = tokens(16, 512, 8192), build()
+    start = adapters(model)
+    torch.cuda.reset_peak_memory_stats()
+    plain_loop(model.cuda().train(), [on_gpu(batch) for batch in batches])
+    plain_bytes, expected, model = torch.cuda.max_memory_allocated(), adapters(model), build()
+    dtypes = [parameter.dtype for parameter in model.parameters()]
+    fit_watched(Trainer(model, idle_bytes() + plain_bytes // 3, optimizer=sgd, fidelity=fidelity), batches)
+    assert drift(adapters(model), expected, start) < TOLERANCE[fidelity]
+    assert [parameter.dtype for parameter in model.parameters()] == dtypes

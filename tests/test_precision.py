@@ -44,12 +44,14 @@ def test_master_bits_are_exact():
     assert ((weight.float() - full).abs() <= (full.bfloat16().float() - full).abs()).all()
 
 
+@pytest.mark.usefixtures("each_device")
 def test_small_updates_add_up_in_bf16():
     model = dot_product([1.0])
     Linear(model, optimizer="adam", lr=1e-3, strategies=["half"]).fit([(torch.ones(1, 1),)] * 100)
     assert model.weight.item() == pytest.approx(0.9, abs=1e-5)
 
 
+@pytest.mark.usefixtures("each_device")
 def test_fp16_keeps_the_users_eps():
     model = dot_product([1.0, 1.0])
     trainer = Linear(model, optimizer="adam", lr=1e-3, strategies=[Half(torch.float16, initial_scale=1024)])
@@ -57,6 +59,7 @@ def test_fp16_keeps_the_users_eps():
     assert model.weight[0].tolist() == pytest.approx([1.0, 0.9], abs=1e-4)
 
 
+@pytest.mark.usefixtures("each_device")
 def test_many_pieces_are_summed_in_fp32():
     model, x = dot_product([0.0]), torch.cat([torch.full((1, 1), 512.0), torch.ones(511, 1)])
     Linear(model, optimizer="sgd", lr=1, strategies=["half", Microbatch(rows=1)]).fit([(x,)])
@@ -65,6 +68,7 @@ def test_many_pieces_are_summed_in_fp32():
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("strategies", [[], ["half"], ["autocast"]])
+@pytest.mark.usefixtures("each_device")
 def test_a_model_that_arrives_in_16_bits_gets_the_upcast_models_updates(dtype, strategies):
     model, batches = tower(2, block=lambda w: Residual(w, nn.BatchNorm1d(4 * w))).to(dtype), classes(count=1) * 4
     start, reference = copy.deepcopy(model).float(), copy.deepcopy(model).float()
@@ -77,6 +81,7 @@ def test_a_model_that_arrives_in_16_bits_gets_the_upcast_models_updates(dtype, s
     assert drift(model.float(), reference.to(dtype).float(), start) < (0.25 if strategies else 1e-6)
 
 
+@pytest.mark.usefixtures("each_device")
 def test_a_frozen_16_bit_base_under_trainable_layers_and_16_bit_inputs():
     model = tower(2).bfloat16()
     model[1].requires_grad_(False)
@@ -86,6 +91,7 @@ def test_a_frozen_16_bit_base_under_trainable_layers_and_16_bit_inputs():
     assert_same_bits(model[1], frozen)
 
 
+@pytest.mark.usefixtures("each_device")
 def test_a_hook_may_write_to_16_bit_weights():
     class Prunes(Trainer):
         def on_step_end(self):
@@ -109,6 +115,7 @@ def test_a_four_bit_layer_is_counted_and_never_cast(strategies):
     assert run.trainer.plan(classes()[0]).predicted_bytes > run.result.plan.predicted_bytes + 0.95e6
 
 
+@pytest.mark.usefixtures("each_device")
 def test_half_casts_no_buffer_input_target_or_complex_weight():
     seen = []
 
@@ -151,6 +158,7 @@ def test_layers_that_autocast_does_not_cover_train_in_half(model):
 
 
 @pytest.mark.parametrize("strategies", [[], [Autocast(torch.float16)], [Half(torch.float16)], ["autocast"]])
+@pytest.mark.usefixtures("each_device")
 def test_a_gradient_penalty_does_not_depend_on_the_scale(strategies):
     class Critic(Trainer):
         def compute_loss(self, batch):
@@ -188,6 +196,7 @@ def test_a_penalty_on_some_steps_only_through_attention():
 
 
 @pytest.mark.parametrize("kind", [Autocast, Half])
+@pytest.mark.usefixtures("each_device")
 def test_clipping_is_global_unscaled_and_done_once(kind):
     model = dot_product([0.0, 0.0])
     strategies = [kind(torch.float16, initial_scale=1024), Microbatch(rows=1)]
@@ -196,6 +205,7 @@ def test_clipping_is_global_unscaled_and_done_once(kind):
 
 
 @pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.usefixtures("each_device")
 def test_after_an_overflow_the_schedule_waits_and_the_skip_is_logged(fused, capsys):
     model = dot_product([0.0])
     trainer = Linear(

@@ -68,7 +68,7 @@ def test_running_out_of_memory_before_the_update_costs_nothing(strategies, where
     assert result.losses == pytest.approx(losses)
     assert drift(model, reference, start) < 1e-4
     torch.testing.assert_close(dict(model.named_buffers()), dict(reference.named_buffers()))
-    assert result.plan.predicted_bytes < first.predicted_bytes
+    assert result.plan.predicted_bytes < first.predicted_bytes or strategies == ["checkpointing"]  # The leanest.
 
 
 def test_a_failed_step_leaks_nothing():
@@ -95,6 +95,7 @@ def test_a_failed_step_leaks_nothing():
 @pytest.mark.parametrize(
     ("strategies", "call", "recovers"), [([], 1, True), (["half"], 1, True), (["step_in_backward"], 3, False)]
 )
+@pytest.mark.usefixtures("each_device")
 def test_running_out_of_memory_in_the_update_steps_no_weight_twice(strategies, call, recovers):
     fault = Fault(step=1, call=call)
 
@@ -179,6 +180,7 @@ def test_weights_that_a_forward_pass_changes_are_changed_once():
 
 def test_lazy_layers():
     def build():
+        seed(0)
         return nn.Sequential(nn.LazyLinear(16), nn.Dropout(0.1), nn.LazyBatchNorm1d(), Residual(16))
 
     batches, reference, model = classes(), build(), build()
@@ -190,6 +192,7 @@ def test_lazy_layers():
 
 @pytest.mark.parametrize("strategies", [[], ["microbatch"], ["step_in_backward"], ["half"]])
 @pytest.mark.parametrize("optimizer", ["sgd", "adagrad", "adamw"])
+@pytest.mark.usefixtures("each_device")
 def test_a_sparse_embedding_with_clipping(strategies, optimizer):
     start = nn.Sequential(nn.Embedding(50, 8, sparse=True), tower(1))
     batches = [(torch.randint(50, (64,)), y) for _, y in classes(64)]

@@ -198,7 +198,7 @@ class Examples:
 def test_lists_strings_and_dataclasses_are_cut_by_rows():
     def loss(model, batch):
         features = [image.mean(0) * len(caption) for image, caption in zip(batch.images, batch.captions, strict=True)]
-        return F.cross_entropy(model(torch.stack(features)), batch.labels)
+        return {"loss": F.cross_entropy(model(torch.stack(features)), batch.labels), "weight": len(features)}
 
     images = [torch.randn(3 + row % 4, 8) for row in range(64)]
     batch = Examples(images, ["x" * (1 + row % 3) for row in range(64)], torch.randint(4, (64,)))

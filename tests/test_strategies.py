@@ -165,7 +165,7 @@ class SaveInHalf(Strategy):
     @contextmanager
     def apply(self, setup):
         def pack(tensor):
-            return tensor.half() if tensor.dtype is torch.float32 and tensor.numel() > 2048 else tensor.detach()
+            return tensor.half() if tensor.requires_grad and tensor.is_contiguous() else tensor.detach()
 
         def unpack(tensor):
             return tensor.float() if tensor.dtype is torch.float16 else tensor

@@ -179,6 +179,7 @@ def test_every_named_optimizer_steps_as_it_does_in_a_plain_loop(name):
         batches = values(8, 24, count=7)
     start, reference = copy.deepcopy(model), copy.deepcopy(model)
     optimizer = Trainer(reference, optimizer=name, lr=0.01).configure_optimizer()
+    seed(1)
     for batch in batches:
 
         def closure(batch=batch):
@@ -193,6 +194,7 @@ def test_every_named_optimizer_steps_as_it_does_in_a_plain_loop(name):
             closure()
             optimizer.step()
     trainer = Trainer(model, optimizer=name, lr=0.01)
+    seed(1)
     result = trainer.fit(batches)
     assert drift(model, reference, start) < 1e-5
     assert result.peak_bytes <= 1.1 * result.plan.predicted_bytes or result.peak_bytes < 40_000

@@ -29,6 +29,7 @@ def stateful():
     "strategies",
     [[], ["checkpointing", "step_in_backward"], ["autocast"], [Half(torch.float16, initial_scale=2.0**24)]],
 )
+@pytest.mark.usefixtures("each_device")
 def test_a_right_plan_passes_and_nothing_changes(strategies, capsys):
     model, batch = stateful(), classes()[0]
     before, state = copy.deepcopy(model), torch.get_rng_state()
@@ -36,7 +37,7 @@ def test_a_right_plan_passes_and_nothing_changes(strategies, capsys):
     found = trainer.verify(batch)
     assert found
     assert (found.gradients > 1e-5) == (found.tolerance > 0.01)
-    assert all(word in capsys.readouterr().out for word in ["matches"])
+    assert "matches" in capsys.readouterr().out
     assert_same_bits(model, before)
     assert_untouched(model)
     assert torch.equal(torch.get_rng_state(), state)

@@ -10,6 +10,8 @@ import os
 import subprocess
 import sys
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -35,20 +37,29 @@ def driver_bytes(pid: int) -> int:
     return max((int(used) << 20 for owner, used in rows if int(owner) == pid), default=0)
 
 
-def finish(row: str, process: subprocess.Popen[str]) -> dict[str, Any] | None:
-    """Lets a waiting process run, and watches the driver's figure for it until it ends."""
+@contextmanager
+def watching(pid: int) -> Iterator[list[int]]:
+    """Collects the driver's figure for a process, about twenty times a second."""
     readings = [0]
     done = threading.Event()
 
     def poll() -> None:
         while not done.wait(0.03):
-            readings.append(driver_bytes(process.pid))
+            readings.append(driver_bytes(pid))
 
     watcher = threading.Thread(target=poll)
     watcher.start()
-    lines = process.communicate("\n")[0].splitlines()
-    done.set()
-    watcher.join()
+    try:
+        yield readings
+    finally:
+        done.set()
+        watcher.join()
+
+
+def finish(row: str, process: subprocess.Popen[str]) -> dict[str, Any] | None:
+    """Lets a waiting process run to its end."""
+    with watching(process.pid) as readings:
+        lines = process.communicate("\n")[0].splitlines()
     print(f"--- {row}", *lines, sep="\n", flush=True)
     return json.loads(lines[-1]) | {"memory": max(readings)} if process.returncode == 0 else None
 

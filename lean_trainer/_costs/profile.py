@@ -25,6 +25,8 @@ class Block:
 
     module: str
     children: tuple[int, int] | None = None
+    #: Or these modules, which `module`'s own code calls one on the other's output.
+    relay: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

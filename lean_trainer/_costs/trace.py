@@ -65,6 +65,8 @@ class Call:
     children: list["Call"] = field(default_factory=list)
     #: Whether it returned a stand-in for a tensor, whose work is done outside the call.
     lazy: bool = False
+    #: Whether its only argument is what the sibling before it has just returned.
+    follows: bool = False
 
 
 @dataclass
@@ -114,6 +116,7 @@ class Tracer(_torch.TorchDispatchMode):
         self._live: dict[int, tuple[int, Any]] = {}
         self._stack = [self.trace.root]
         self._hidden = False
+        self._last_output: Callable[[], Tensor | None] = lambda: None
 
     @property
     def now(self) -> int:
@@ -216,11 +219,15 @@ class Tracer(_torch.TorchDispatchMode):
             self.trace.rerun.add(name)
             return forward(*args, **kwargs)
         call = Call(name, module, self._tick(), self._indices((args, kwargs)))
-        self._stack[-1].children.append(call)
+        siblings = self._stack[-1].children
+        if siblings and siblings[-1].end + 1 == call.start and len(args) == 1 and not kwargs:
+            call.follows = isinstance(args[0], Tensor) and args[0] is self._last_output()
+        siblings.append(call)
         self._stack.append(call)
         try:
             output = forward(*args, **kwargs)
             call.lazy = hasattr(output, "promise")
+            self._last_output = weakref.ref(output) if isinstance(output, Tensor) else lambda: None
             return output
         finally:
             self._stack.pop()
@@ -229,8 +236,8 @@ class Tracer(_torch.TorchDispatchMode):
     def _pack(self, tensor: Tensor) -> _Handle:
         indices = self._indices(tensor)
         save = Save(indices[0], self.now) if indices else None
-        # Lengths, offsets and workspaces must stay valid. A pooling layer's indices may be zeros.
-        is_data = tensor.is_floating_point() or tensor.dtype is torch.bool or tensor.ndim > 3
+        # Masks, lengths and workspaces must stay valid. A pooling layer's indices may be zeros.
+        is_data = tensor.is_floating_point() or (tensor.dtype is torch.int64 and tensor.ndim > 3)
         ordinary = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
         keep = self._keep or save is None or not (ordinary and is_data and tensor.numel() > 1)
         if save is not None:

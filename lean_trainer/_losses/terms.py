@@ -106,4 +106,5 @@ def _holds_scalars(stack: Any, size: int) -> bool:
 def _number(value: Any) -> float:
     if isinstance(value, Tensor) and (value.numel() != 1 or value.is_complex()):
         raise _Unrecognised
-    return float(value)
+    with _torch.unobserved():  # A dispatch mode would be handed a saved Python number as a tensor.
+        return float(value)

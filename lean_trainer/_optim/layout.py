@@ -88,7 +88,8 @@ class Layout:
 
     def _parts(self, parameter: Tensor, limit: int) -> list[Part]:
         total = parameter.numel()
-        if total <= limit or not self.facts.elementwise or parameter.stride(0) * len(parameter) != total:
+        divisible = self.facts.elementwise and parameter not in self.facts.sparse
+        if total <= limit or not divisible or parameter.stride(0) * len(parameter) != total:
             return [Part(parameter, None, total, True)]
         length, width = len(parameter), total // len(parameter)
         rows = max(1, limit // width)

@@ -47,7 +47,8 @@ class OptimizerFacts:
     elementwise: bool = False
     #: The temporaries of all parameters in one call exist at once.
     batched: bool = True
-    accepts_sparse: bool = True
+    #: The parameters whose sparse gradients it takes as they are. Any other is made dense.
+    sparse: Collection[Tensor] = ()
     needs_closure: bool = False
     needs_graph: bool = False
     #: Operators launched for each parameter, and bytes moved for each of its elements.
@@ -60,6 +61,7 @@ class OptimizerFacts:
 def measure(optimizer: Optimizer, device: torch.device, sparse: Collection[Tensor]) -> OptimizerFacts:
     closure = inspect.signature(type(optimizer).step).parameters.get("closure")
     facts = OptimizerFacts(
+        sparse=sparse,
         needs_closure=closure is not None and closure.default is inspect.Parameter.empty,
         needs_graph=isinstance(optimizer, torch_optimizer.Adahessian),
     )
@@ -79,7 +81,7 @@ def measure(optimizer: Optimizer, device: torch.device, sparse: Collection[Tenso
                 except Exception as error:
                     facts.failure = error.with_traceback(None)
                 else:
-                    facts.accepts_sparse, facts.failure = bool(with_sparse), None
+                    facts.sparse, facts.failure = with_sparse, None
                     return facts
     return facts
 
@@ -97,6 +99,7 @@ def _measure(facts: OptimizerFacts, arguments: tuple[Any, ...]) -> None:
         movable = [t for t in apart.optimizer.state.get(small, {}).values() if is_movable(t, small)]
         in_all, to_move = (sum(recorder.scaled(t.numel()) * t.element_size() for t in ts) for ts in (state, movable))
         footprints |= dict.fromkeys(real, Footprint(in_all, to_move, recorder.peak - recorder.live))
+        recorder.reduces |= any(t.numel() > 1 for t in state if not any(t is known for known in movable))
         recorders.append(recorder)
     stepped_apart = [small.detach() for small in apart.real]
     has_counters = apart.counters() != before

@@ -124,7 +124,7 @@ class Updater:
         if parameter.grad is not None:
             grad, parameter.grad = parameter.grad, None
             self._grads[parameter] = (
-                grad.to_dense() if grad.is_sparse and not self.layout.facts.accepts_sparse else grad
+                grad.to_dense() if grad.is_sparse and parameter not in self.layout.facts.sparse else grad
             )
         return parameter in self._grads
 

@@ -84,6 +84,9 @@ class Weights:
         found = (t for m in self.modules() for t in (*m.buffers(recurse=False), *loose_tensors(m)))
         return [tensor for tensor in dict.fromkeys(found) if not isinstance(tensor, nn.Parameter)]
 
+    def any_lazy(self) -> bool:
+        return any(map(nn.parameter.is_lazy, (*self.parameters(), *self.others())))
+
     def include(self, parameters: Iterable[Tensor]) -> None:
         """Adds parameters that are in the optimizer and in no module."""
         self._outside = list(parameters)

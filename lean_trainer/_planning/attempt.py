@@ -21,6 +21,7 @@ from lean_trainer._step import prepared
 
 _log = logging.getLogger("lean_trainer")
 _MOST_MISSES = 8
+_TRIAL_PIECES = 4
 #: An estimate this far above the measurement may have hidden a faster plan.
 _SLACK = 0.04
 #: A plan that is estimated this far above the limit is not worth a trial.
@@ -187,6 +188,7 @@ def run_trial(job: Job, strategies: Choice, bucketed: bool, batch: Any, room: in
         with job.meter.measure(room and max(room, job.meter.room)):
             step = stack.enter_context(prepared(job, strategies, bucketed=bucketed, trial=True))
         with job.meter.measure(room) as reading, sandbox(job, step.setup, batches):
+            step.most_pieces = _TRIAL_PIECES
             step.run(batches)
     return reading.peak
 

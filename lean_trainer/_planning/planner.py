@@ -36,7 +36,7 @@ class Planner:
     def __init__(self, job: Job, rules: Rules) -> None:
         self._job = job
         self._rules = rules
-        self._rejections: list[tuple[tuple[Strategy, ...], Unsuitable]] = []
+        self._rejections: list[tuple[tuple[Strategy, ...], Exception]] = []
 
     def commit(self, plan: Plan) -> None:
         """After the first update, the optimizer in use is the optimizer for good."""
@@ -45,7 +45,7 @@ class Planner:
         optional = tuple(strategy for strategy in rules.optional if not strategy._permanent)
         self._rules = replace(rules, required=(*rules.required, *kept), optional=optional)
 
-    def reject(self, plan: Plan, error: Unsuitable) -> None:
+    def reject(self, plan: Plan, error: Exception) -> None:
         """Remembers that a real step has shown a strategy to be unsuitable."""
         self._rejections.append((plan.strategies, error))
 

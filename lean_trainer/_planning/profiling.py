@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lean_trainer import _batches
 from lean_trainer._costs.cost import Basis
@@ -85,24 +85,27 @@ def _record(job: Job, setup: Setup, batch: Any, rows: int) -> tuple[Trace, Effec
         finite.append(math.isfinite(value.item()))
         return value
 
-    def attempt(hooks: bool) -> tuple[Trace, Effects, bool]:
-        tracer = Tracer(job.model, job.device, job.weights.parameters(), given, rows, keep=job.findings.double_backward)
+    def attempt(*, keep: bool, hooks: bool) -> tuple[Trace, Effects, bool]:
+        tracer = Tracer(job.model, job.device, job.weights.parameters(), given, rows, keep=keep)
         with sandbox(job, setup, [batch]) as effects:
             trace = tracer.record(loss, hooks=hooks)
         return trace, effects, finite[-1]
 
     try:
-        return attempt(hooks=True)
-    except RuntimeError as error:
-        if "saved tensor hooks" not in str(error):  # torch.func refuses them.
+        return attempt(keep=job.findings.double_backward, hooks=True)
+    except (torch.OutOfMemoryError, Unsuitable):
+        raise
+    except Exception as error:
+        # torch.func refuses the hooks, and a backward pass may refuse zeros for what was saved.
+        hooks = "saved tensor hooks" not in str(error)
+        if hooks and not finite:
             raise
-    return attempt(hooks=False)
+    return attempt(keep=True, hooks=hooks)
 
 
 def initialise_lazy_layers(job: Job, batch: Any) -> None:
     """Gives lazy layers their shapes, in eval mode so that only their initial values are drawn."""
-    lazy = [m for m in job.weights.modules() if isinstance(m, nn.modules.lazy.LazyModuleMixin)]
-    if not any(module.has_uninitialized_params() for module in lazy):
+    if not job.weights.any_lazy():
         return
     modes = {module: module.training for module in job.weights.modules()}
     few = batch if job.cutter.is_doubtful(batch) or job.cutter.rows(batch) < 3 else job.cutter.head(batch, 2)
@@ -115,5 +118,5 @@ def initialise_lazy_layers(job: Job, batch: Any) -> None:
     finally:
         for module, training in modes.items():
             module.training = training
-    if any(module.has_uninitialized_params() for module in lazy):
+    if job.weights.any_lazy():
         raise ValueError("The first batch does not reach every lazy layer. Run one that does through the model first.")

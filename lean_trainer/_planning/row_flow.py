@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from lean_trainer import _torch
-from lean_trainer._guards import named_arguments, written_tensors
+from lean_trainer._guards import known_row_wise, named_arguments, written_tensors
 from lean_trainer._memory.storages import new_storages, storage_ids, tensors_in
 
 #: These mix the entries along an axis and keep its length.
@@ -61,7 +61,9 @@ class FlowRecorder(_torch.TorchDispatchMode):
         outputs = made or written_tensors(op, named)
         for key in storage_ids(made):
             self._writer.pop(key, None)  # The address of a storage that has died.
-        if sources and outputs:
+        if sources and known_row_wise.on:
+            self._writer |= dict.fromkeys(storage_ids(outputs), -1)
+        elif sources and outputs:
             self._writer |= dict.fromkeys(storage_ids(outputs), len(self.flows))
             self.flows.append(Flow(name, sources, outputs[0].numel(), _axis_length(name, named)))
         return result

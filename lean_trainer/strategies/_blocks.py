@@ -73,16 +73,21 @@ class _Finder:
         return [(block, size)]
 
     def inside(self, call: Call, limit: float) -> list[tuple[Block, float]]:
-        if not self._is_chain(call):
-            return [found for child in call.children for found in self._cover(child, limit)]
+        chain = self._is_chain(call)
         # Layers that save only their input and output give nothing alone, but do in runs.
         children, found, start = call.children, [], 0
         while start < len(children):
             stop = start + 1
             while stop < len(children) and self._joins(children, start, stop, limit):
+                if not (chain or self._relays(children[stop - 1], children[stop])):
+                    break
                 stop += 1
             if stop == start + 1:
                 found += self._cover(children[start], limit)
+            elif not chain:
+                block = Block(call.name, relay=tuple(child.name for child in children[start:stop]))
+                self.profile.spans[block] = [_span(children[start], children[stop - 1])]
+                found.append((block, self.interior(children[start], children[stop - 1])))
             else:
                 block = Block(call.name, (start, stop))
                 chains = [each.children for each in self._calls[call.name]]
@@ -96,6 +101,13 @@ class _Finder:
             return False
         layers = list(call.module)  # type: ignore[call-overload]
         return all([child.module for child in each.children] == layers for each in self._calls[call.name])
+
+    def _relays(self, before: Call, after: Call) -> bool:
+        """Only single layers, such as a stem's: a module with layers of its own is a block by itself."""
+        return after.follows and all(
+            len(self._calls[call.name]) == 1 and not any(list(child.module.parameters()) for child in call.children)
+            for call in (before, after)
+        )
 
     def _joins(self, children: list[Call], start: int, index: int, limit: float) -> bool:
         usable = self._usable[id(children[start])] and self._usable[id(children[index])]

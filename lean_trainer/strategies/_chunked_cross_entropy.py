@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lean_trainer._guards import known_row_wise
 from lean_trainer.strategies._ambient import Ambient
 
 #: From a chunk's logits and targets to its loss for each token.
@@ -38,7 +39,7 @@ class ChunkedCrossEntropy(torch.autograd.Function):
         ctx.save_for_backward(hidden, weight, bias, target)
         ctx.dtype, ctx.losses = dtype, losses
         operands = weight.to(dtype), None if bias is None else bias.to(dtype)
-        with torch.autocast(hidden.device.type, enabled=False):
+        with torch.autocast(hidden.device.type, enabled=False), known_row_wise.set():
             parts = chunks(len(hidden), weight)
             return torch.cat([losses(F.linear(hidden[rows].to(dtype), *operands), target[rows]) for rows in parts])
 

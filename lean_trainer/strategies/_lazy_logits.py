@@ -119,7 +119,9 @@ class LazyLogits(Tensor):
         if is_property or name in _QUERIES:
             with _torch.as_plain_tensors():
                 return func(*args, **kwargs)
-        if args and isinstance(args[0], LazyLogits) and not args[0].promise.head.redeemed:
+        # A custom function must return real tensors, for autograd to attach its backward to.
+        can_wait = args and isinstance(args[0], LazyLogits) and not _torch.inside_custom_function()
+        if can_wait and not args[0].promise.head.redeemed:
             result = _defer(func, name, args[0], args[1:], kwargs)
             if result is not None:
                 return result

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from lean_trainer import _torch
+from lean_trainer._batches import map_leaves
 from lean_trainer._errors import Unsuitable
 from lean_trainer._memory.storages import tensors_in
 from lean_trainer._patching import Switch
@@ -20,9 +21,13 @@ from lean_trainer._snapshot import Snapshot
 from lean_trainer.strategies._ambient import Ambient
 
 NAME = "checkpointing"
-#: The reason given for a block that must be run again with a copy of its input.
-WRITES_INPUT = "it writes to its input"
 _SAMPLES = 256
+
+
+class InputChanged(Unsuitable):
+    """A block can be run again only from a copy of the tensor at this position among its inputs."""
+
+    position = 0
 
 
 @dataclass
@@ -31,8 +36,15 @@ class Recomputer:
     written: dict[int, Any]
     #: In a trial, each block's second forward runs to its end and is compared with the first.
     checking: bool
-    copy_inputs: frozenset[str]
+    copy_inputs: frozenset[int]
     switch: Switch = field(default_factory=Switch)
+    _frames: "weakref.WeakSet[_Frame]" = field(default_factory=weakref.WeakSet)
+
+    def release(self) -> None:
+        """A cache among a block's inputs leads back to its frame through the graph, where no collector looks."""
+        for frame in list(self._frames):
+            vars(frame).clear()
+        self._frames.clear()
 
     def run(
         self,
@@ -45,9 +57,36 @@ class Recomputer:
         if not (self.switch.on and torch.is_grad_enabled()):
             return function(*args, **kwargs)
         frame = _Frame(self, names, modules, function, (args, kwargs))
+        self._frames.add(frame)
         with self.switch.set(False), torch.autograd.graph.saved_tensors_hooks(frame.pack, _unpack):
             output = function(*args, **kwargs)
         frame.finish(output)
+        return output
+
+
+class Relay:
+    """Recomputes as one block several layers that their parent calls in a row."""
+
+    def __init__(self, owner: Recomputer, names: tuple[str, ...], modules: Sequence[nn.Module]) -> None:
+        self._owner, self._names, self._modules = owner, names, modules
+        self._open: tuple[weakref.ref[_Frame], weakref.ref[Tensor]] | None = None
+
+    def run(self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        owner, before, self._open = self._owner, self._open, None
+        frame = None
+        if owner.switch.on and torch.is_grad_enabled():
+            if module is self._modules[0]:
+                frame = _Frame(owner, self._names, self._modules, forward, (args, kwargs))
+                owner._frames.add(frame)
+            elif before and len(args) == 1 and not kwargs and args[0] is before[1]() and (frame := before[0]()):
+                frame.extend(forward)
+        if frame is None:
+            return forward(*args, **kwargs)
+        with owner.switch.set(False), torch.autograd.graph.saved_tensors_hooks(frame.pack, _unpack):
+            output = forward(*args, **kwargs)
+        frame.finish(output)
+        if isinstance(output, Tensor):
+            self._open = weakref.ref(frame), weakref.ref(output)
         return output
 
 
@@ -82,8 +121,7 @@ class _Frame:
         inputs: Any,
     ) -> None:
         self._owner, self._names, self._function = owner, names, function
-        self._copies = names[0] in owner.copy_inputs
-        self._inputs = _map_tensors(_copy, inputs) if self._copies else inputs
+        self._inputs = _with_copies(inputs, owner.copy_inputs)
         self._versions = self._read_versions()
         self._past = Snapshot([*modules, self._inputs], owner.device, owner.written)
         self._parameters = [p for module in modules for p in module.parameters()]
@@ -100,13 +138,20 @@ class _Frame:
         self._handles.append(weakref.ref(handle))
         return handle
 
+    def extend(self, after: Callable[[Any], Any]) -> None:
+        before = self._function
+        self._function = lambda *args, **kwargs: after(before(*args, **kwargs))
+
     def finish(self, output: Any) -> None:
         if self._owner.checking:
             self._samples = _sample(output)
 
     def recompute(self) -> None:
-        if any(now != then for now, then in zip(self._read_versions(), self._versions, strict=False)):
-            raise self._refusal(WRITES_INPUT)
+        for position, (now, then) in enumerate(zip(self._read_versions(), self._versions, strict=False)):
+            if now != then:
+                error = InputChanged(NAME, "its input is changed in place", modules=self._names)
+                error.position = position
+                raise error
         remaining = list(reversed(self._handles))
 
         def refill(tensor: Tensor) -> None:
@@ -124,7 +169,7 @@ class _Frame:
         try:
             _set_trainable(self._parameters, self._trainable)  # Switching an adapter changes these.
             with self._past.revisited(), self._ambient.entered(), self._owner.switch.set(False):
-                args, kwargs = _map_tensors(_copy, self._inputs) if self._copies else self._inputs
+                args, kwargs = _with_copies(self._inputs, self._owner.copy_inputs)
                 with torch.autograd.graph.saved_tensors_hooks(refill, self._refuse_backward):
                     output = self._function(*args, **kwargs)
         except _Enough:
@@ -151,18 +196,11 @@ def _set_trainable(parameters: Sequence[Tensor], flags: Sequence[bool]) -> None:
             parameter.requires_grad_(flag)
 
 
-def _map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return function(value)
-    if type(value) in (list, tuple):
-        return type(value)(_map_tensors(function, item) for item in value)
-    if type(value) is dict:
-        return {key: _map_tensors(function, item) for key, item in value.items()}
-    return value
-
-
-def _copy(tensor: Tensor) -> Tensor:
-    return tensor if isinstance(tensor, nn.Parameter) else tensor.clone()
+def _with_copies(inputs: Any, positions: frozenset[int]) -> Any:
+    chosen = {t for at, t in enumerate(tensors_in(inputs)) if at in positions and not isinstance(t, nn.Parameter)}
+    if not chosen:
+        return inputs
+    return map_leaves(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) and leaf in chosen else leaf, inputs)
 
 
 def _sample(output: Any) -> list[Tensor]:

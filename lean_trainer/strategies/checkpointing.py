@@ -13,7 +13,7 @@ from lean_trainer._costs.profile import Block
 from lean_trainer._errors import Unsuitable
 from lean_trainer._patching import patched
 from lean_trainer.strategies._blocks import find_blocks
-from lean_trainer.strategies._recompute import NAME, WRITES_INPUT, Recomputer
+from lean_trainer.strategies._recompute import NAME, InputChanged, Recomputer, Relay
 from lean_trainer.strategies._registry import register
 from lean_trainer.strategies.base import Setup, Situation, Strategy
 
@@ -32,7 +32,7 @@ class Checkpointing(Strategy):
         self._blocks: tuple[Block, ...] = ()
         self._found = 0
         self._avoid: frozenset[str] = frozenset()
-        self._copy_inputs: frozenset[str] = frozenset()
+        self._copy_inputs: frozenset[int] = frozenset()
         self._failure = ""
 
     def options(self, situation: Situation) -> Sequence[Strategy]:
@@ -61,10 +61,9 @@ class Checkpointing(Strategy):
     def _amended(self, error: Exception, *, required: bool) -> Strategy | None:
         if not isinstance(error, Unsuitable) or self._avoid.issuperset(error.modules):
             return None
-        first = error.modules[0]
-        if error.reason == WRITES_INPUT and first not in self._copy_inputs:
-            return self._with(_copy_inputs=self._copy_inputs | {first})
-        return self._with(_avoid=self._avoid.union(error.modules), _failure=f"{first}: {error.reason}")
+        if isinstance(error, InputChanged) and error.position not in self._copy_inputs:
+            return self._with(_copy_inputs=self._copy_inputs | {error.position})
+        return self._with(_avoid=self._avoid.union(error.modules), _failure=f"{error.modules[0]}: {error.reason}")
 
     @contextmanager
     def apply(self, setup: Setup) -> Iterator[None]:
@@ -73,8 +72,14 @@ class Checkpointing(Strategy):
         runs: dict[str, dict[int, int]] = {}
         names = {module: name for name, module in setup.model.named_modules()}
         with ExitStack() as stack:
+            stack.callback(recomputer.release)
             for block in self._blocks:
-                if block.children is None:
+                if block.relay:
+                    layers = [setup.model.get_submodule(name) for name in block.relay]
+                    relay = Relay(recomputer, block.relay, layers)
+                    for layer in layers:
+                        stack.enter_context(patched(layer, Relay.run, relay))
+                elif block.children is None:
                     module = setup.model.get_submodule(block.module)
                     stack.enter_context(patched(module, _whole, recomputer, block.module))
                 else:

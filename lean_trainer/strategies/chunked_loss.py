@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -31,7 +30,7 @@ class ChunkedLoss(Strategy):
 
     def options(self, situation: Situation) -> Sequence[Strategy]:
         modules = situation.model.named_modules()
-        linears = {name: m for name, m in modules if type(m).forward is nn.Linear.forward and _is_ordinary(m.weight)}
+        linears = {name: m for name, m in modules if type(m).forward is nn.Linear.forward and _has_ordinary_weight(m)}
         if not linears:
             raise Unsuitable(self.name, "the model has no nn.Linear to end in")
         # The output layer is the last one or the widest, and the profile shows whether the guess was right.
@@ -81,7 +80,8 @@ class _State:
         self.chunked = True
 
 
-def _is_ordinary(weight: Any) -> bool:
+def _has_ordinary_weight(module: nn.Module) -> bool:
+    weight = dict(module.named_parameters(recurse=False)).get("weight")  # A parametrized one runs code when read.
     return type(weight) is nn.Parameter and weight.is_floating_point()
 
 
