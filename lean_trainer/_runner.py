@@ -189,7 +189,7 @@ class Runner:
         if self._in_force is None or self._in_force[0] is not entry:
             self.close()
             plan = self.plan = entry.plan
-            step = self._stack.enter_context(prepared(self._job, plan.strategies, bucketed=plan._bucketed, trial=False))
+            step = self._stack.enter_context(prepared(self._job, plan.strategies, grain=plan._grain, trial=False))
             if any(strategy._checked for strategy in plan.strategies):
                 step.on_graph = functools.partial(self._check_graph, entry)
             self._in_force = entry, step

@@ -37,12 +37,12 @@ class Outcome:
 
 
 @contextmanager
-def prepared(job: Job, strategies: Iterable[Strategy], *, bucketed: bool, trial: bool) -> Iterator["Step"]:
+def prepared(job: Job, strategies: Iterable[Strategy], *, grain: int, trial: bool) -> Iterator["Step"]:
     """Puts the weights and the optimizer's state where the plan wants them. They stay there afterwards."""
     with applied(job, strategies, trial=trial) as setup:
         optimizer, facts = job.optimizer(setup._replacement), job.optimizer_facts(setup._replacement)
         dtypes = working_dtypes(job, setup)
-        layout = Layout(job.update_order(), facts, dtypes, job.device, bucketed=bucketed, offloaded=setup._offloaded)
+        layout = Layout(job.update_order(), facts, dtypes, job.device, grain=grain, offloaded=setup._offloaded)
         placement.offload(optimizer, layout.offloaded)
         job.weights.arrange(job.device, dtypes, near=set(layout.parameters) - layout.offloaded)
         placement.place(optimizer, job.device, layout.offloaded)

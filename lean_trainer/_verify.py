@@ -152,7 +152,7 @@ def _compare(job: Job, plan: Plan, batch: Any, *, on_host: bool) -> Verification
 
         with (
             job.meter.measure(job.meter.room),
-            prepared(job, plan.strategies, bucketed=plan._bucketed, trial=True) as step,
+            prepared(job, plan.strategies, grain=plan._grain, trial=True) as step,
         ):
             assert isinstance(step.updater, Rehearsal)
             step.updater.only_observe(

@@ -22,6 +22,7 @@ from support import (
     flat,
     plain_loop,
     seed,
+    sgd,
     tokens,
     tower,
     values,
@@ -302,7 +303,7 @@ def test_another_process_takes_the_card_in_mid_run():
 
 
 def test_verify_falls_back_to_fewer_rows_and_then_to_the_host():
-    trainer = Trainer(tower(16, 256), idle_bytes() + 700 * MB, fidelity="exact")
+    trainer = Trainer(tower(16, 256), idle_bytes() + 1000 * MB, fidelity="exact")
     x, y = classes(8192 * 2, count=1)[0]
     for batch, way in (((x, y), "of 16384 rows"), ((x[None], y[None]), "on the host")):
         found = trainer.verify(batch)

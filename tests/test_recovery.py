@@ -104,7 +104,7 @@ def test_running_out_of_memory_in_the_update_steps_no_weight_twice(strategies, c
             fault.strike()
             super().step()
 
-    model = nn.ParameterList(torch.zeros(512) for _ in range(8))
+    model = nn.ParameterList(torch.zeros(1 << 19) for _ in range(8))
     trainer = with_loss(lambda m, _: sum(p.float().sum() for p in m))(
         model, optimizer=lambda p: Fails(p, lr=1), strategies=strategies, callbacks=[fault]
     )
@@ -114,7 +114,7 @@ def test_running_out_of_memory_in_the_update_steps_no_weight_twice(strategies, c
         with pytest.raises(RuntimeError, match="Resume"):
             trainer.fit([(torch.ones(1),)] * 3)
     assert fault.struck
-    assert set(torch.cat(list(model)).tolist()) == ({-3} if recovers else {-1, -2})
+    assert set(torch.cat(list(model)).unique().tolist()) == ({-3} if recovers else {-1, -2})
 
 
 def test_memory_that_something_else_has_taken_leads_to_a_plan_that_does_without_it():

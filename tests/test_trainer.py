@@ -259,3 +259,10 @@ def test_the_plan_and_the_progress_are_shown(terminal, capsys, monkeypatch):
     printed = capsys.readouterr().out
     assert all(text in printed for text in ("predicted peak", "checkpointing", "why:", "cross-entropy"))
     assert all(text in (bar.getvalue() if terminal else printed) for text in ("3/3", "loss ", "step/s", "of 700 kB"))
+
+
+@pytest.mark.parametrize(("layer", "axis"), [(nn.Linear(4, 4), 2), (nn.Conv1d(4, 4, 1), 1)])
+def test_with_as_many_classes_as_positions_the_last_layer_tells_the_axis(layer, axis):
+    x, y = torch.randn(3, 4, 4), torch.randint(4, (3, 4))
+    expected = F.cross_entropy(layer(x).movedim(axis, 1), y).item()
+    assert Trainer(layer).fit([(x, y)]).losses == [pytest.approx(expected)]

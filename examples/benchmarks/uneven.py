@@ -38,7 +38,7 @@ def main() -> int:
         trainer.fit(batches)
     updates = {int(state["step"]) for state in trainer.optimizer.state.values()}
     print(
-        f"{sum(parameter.numel() for parameter in model.parameters()) / 1e6:.0f}M parameters, lengths {min(lengths)} to "
+        f"{sum(p.numel() for p in model.parameters()) / 1e6:.0f}M parameters, lengths {min(lengths)} to "
         f"{max(lengths)}: updates of each weight {updates}, driver's peak {max(readings) / 1e9:.2f} GB of "
         f"{trainer.budget / 1e9:.2f} GB, {time.perf_counter() - start:.0f} s"
     )

@@ -68,11 +68,11 @@ class Basis:
         self.hand_back_bytes = on_host * (widened + int(narrowed * (4 + 6 / CONVERSION_SLICES)))
         self.narrow_gradient_bytes = sum(2 * p.numel() for p in trainable if self.dtypes[p] in SIXTEEN_BITS)
 
-    def update(self, replacement: Replacement | None, bucketed: bool, offloaded: float) -> Update:
-        key = (replacement, bucketed, offloaded)
+    def update(self, replacement: Replacement | None, grain: int, offloaded: float) -> Update:
+        key = (replacement, grain, offloaded)
         if key not in self._updates:
             facts = self.job.optimizer_facts(replacement)
-            layout = Layout(self._order, facts, self.dtypes, self.job.device, bucketed=bucketed, offloaded=offloaded)
+            layout = Layout(self._order, facts, self.dtypes, self.job.device, grain=grain, offloaded=offloaded)
             self._updates[key] = self._summarise(layout)
         return self._updates[key]
 
@@ -114,7 +114,7 @@ class Cost:
     _in_backward: bool = False
     _offloaded: float = 0.0
     _replacement: Replacement | None = None
-    _bucketed: bool = False
+    _grain: int = 0
 
     def _pieces(self) -> tuple[int, float]:
         rows = self._basis.rows
@@ -122,7 +122,7 @@ class Cost:
         return pieces, -(-rows // pieces) / rows
 
     def _update(self) -> Update:
-        return self._basis.update(self._replacement, self._bucketed, self._offloaded)
+        return self._basis.update(self._replacement, self._grain, self._offloaded)
 
     def _standing_bytes(self) -> int:
         return self._basis.foreign_bytes + self._basis.weight_bytes + self._update().resident

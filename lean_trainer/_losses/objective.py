@@ -11,13 +11,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 LossFunction = Callable[[Any, Any], Any]
+_Guess = Callable[[nn.Module, Tensor, Tensor], Tensor]
 _TARGET_KEYS = ("labels", "label", "targets", "target", "y")
 
 
 class Objective:
     def __init__(self, loss: LossFunction | None) -> None:
         self._loss = loss
-        self._guess: LossFunction | None = None
+        self._guess: _Guess | None = None
         self._doubt = "the batch has no tensor as its target"
         self._decided = False
         #: Says which loss was guessed, once one has been used.
@@ -63,7 +64,7 @@ class Objective:
         output = getattr(output, "logits", output)
         if not isinstance(output, Tensor):
             raise TypeError(f"The model returned a {type(output).__name__}, not a tensor. Pass loss= to read it.")
-        return self._guess(output, target)
+        return self._guess(model, output, target)
 
     def _from_keywords(self, model: nn.Module, keywords: dict[str, Any]) -> Any:
         if self._loss is not None:
@@ -87,11 +88,15 @@ class Objective:
         return loss
 
 
-def _cross_entropy(output: Tensor, target: Tensor) -> Tensor:
+def _cross_entropy(model: nn.Module, output: Tensor, target: Tensor) -> Tensor:
     if output.ndim == target.ndim and target.shape[-1:] == (1,):
         target = target.squeeze(-1)
     classes_last = output.shape[:-1] == target.shape
     classes_second = output.ndim > 2 and (output.shape[0], *output.shape[2:]) == target.shape
+    if classes_last and classes_second:  # As many classes as positions, so the last layer must tell.
+        last = [module for module in model.modules() if list(module.parameters(recurse=False))][-1]
+        classes_last = isinstance(last, nn.Linear) and output.stride(-1) == 1
+        classes_second = isinstance(last, nn.Conv1d | nn.Conv2d | nn.Conv3d) and output.is_contiguous()
     if classes_last == classes_second or output.shape[-1 if classes_last else 1] < 2:
         raise ValueError(
             f"Cannot tell which axis of an output of shape {tuple(output.shape)} holds the classes for "
@@ -102,7 +107,7 @@ def _cross_entropy(output: Tensor, target: Tensor) -> Tensor:
     return F.cross_entropy(output, target.long())
 
 
-def _squared_error(output: Tensor, target: Tensor) -> Tensor:
+def _squared_error(model: nn.Module, output: Tensor, target: Tensor) -> Tensor:
     if output.squeeze().shape != target.squeeze().shape:
         raise ValueError(
             f"An output of shape {tuple(output.shape)} does not match real-valued targets of shape "
@@ -112,7 +117,7 @@ def _squared_error(output: Tensor, target: Tensor) -> Tensor:
     return F.mse_loss(output.to(dtype), target.reshape(output.shape).to(dtype))
 
 
-_GUESSES: dict[LossFunction, str] = {
+_GUESSES: dict[_Guess, str] = {
     _cross_entropy: "cross-entropy, as the targets are integers",
     _squared_error: "mean squared error, as the targets are real-valued",
 }

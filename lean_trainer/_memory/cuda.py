@@ -21,6 +21,7 @@ CONTEXT_ALLOWANCE = 1000 * 10**6
 CONTEXT_MARGIN = 160 * 10**6
 #: The share of the allocator's cap that a trial leaves free.
 _SLACK = 0.015
+_NOTICEABLE = 16 * 10**6
 
 
 class CudaMeter(Meter):
@@ -33,7 +34,7 @@ class CudaMeter(Meter):
         self._context = CONTEXT_ALLOWANCE
         self._total = torch.cuda.get_device_properties(device).total_memory
         self._outer_fraction = 1.0
-        self._steps = 0
+        self._outside = 0
         self._warned = False
         self.budget = budget if budget is not None else torch.cuda.mem_get_info(device)[0]
 
@@ -43,7 +44,7 @@ class CudaMeter(Meter):
 
     @contextmanager
     def session(self) -> Iterator[None]:
-        self.peak = self._steps = 0
+        self.peak = 0
         self._outer_fraction = torch.cuda.get_per_process_memory_fraction(self._device)
         segments = nullcontext() if sys.platform == "win32" else _torch.expandable_segments()
         with torch.cuda.device(self._device), segments:
@@ -92,12 +93,13 @@ class CudaMeter(Meter):
         try:
             yield reading
         finally:
-            # New shapes load new kernels, most of them early, and asking the driver takes 20 ms.
-            self._steps += enforce
-            if enforce and (self._steps in (1, 2, 4, 32, 128) or self._steps % 512 == 0):
+            # New shapes load new kernels. Asking the driver takes 20 ms, so it waits for a sign of that.
+            grown = enforce and abs(self._outside_allocator() - self._outside) > _NOTICEABLE
+            if grown:
                 self._read_context()
-                self._cap(self.budget - CONTEXT_MARGIN)
             self._read_peak(reading)
+            if grown:
+                self._cap(self.budget - CONTEXT_MARGIN)
 
     def foreign_bytes(self) -> int:
         return self._context + torch.cuda.memory_allocated(self._device) - bytes_on(self._device, self._held())
@@ -105,20 +107,26 @@ class CudaMeter(Meter):
     def _cap(self, limit: int) -> None:
         fraction = min(max(limit - self._context, 0) / self._total, self._outer_fraction)
         torch.cuda.set_per_process_memory_fraction(float(fraction), self._device)
+        if self._reserved("current") > limit - self._context:  # The cap binds only what is yet to be reserved.
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats(self._device)
 
     def _read_peak(self, reading: Reading) -> None:
-        stats = torch.cuda.memory_stats_as_nested_dict(self._device)
-        reading.peak = stats["reserved_bytes"]["all"]["peak"] + self._context
+        reading.peak = self._reserved("peak") + self._context
         self.peak = max(self.peak, reading.peak)
 
-    def _read_context(self) -> None:
+    def _outside_allocator(self) -> int:
+        """The context, and whatever other processes hold."""
         free, total = torch.cuda.mem_get_info(self._device)
-        reserved = torch.cuda.memory_reserved(self._device)
+        return total - free - self._reserved("current")
+
+    def _reserved(self, when: str) -> int:
+        return int(torch.cuda.memory_stats_as_nested_dict(self._device)["reserved_bytes"]["all"][when])
+
+    def _read_context(self) -> None:
+        self._outside = self._outside_allocator()
         shown = driver_bytes(self._device)
-        if shown is not None:
-            self._context = shown - reserved
-        else:  # All that is in use outside the allocator is an upper bound.
-            self._context = min(total - free - reserved, CONTEXT_ALLOWANCE)
+        self._context = min(self._outside, CONTEXT_ALLOWANCE) if shown is None else shown - self._reserved("current")
 
 
 def driver_bytes(device: torch.device) -> int | None:

@@ -14,8 +14,11 @@ from lean_trainer._optim.weights import SIXTEEN_BITS, master_dtype
 STAGING_SLOTS = 4
 #: Smaller state is not worth a copy of its own.
 _SMALLEST_STREAMED = 1 << 16
-_BUCKETS = 32
-_BUCKET_ELEMENTS = {"cpu": (1 << 8, 1 << 24), "cuda": (1 << 22, 1 << 24)}
+#: An update's grain is 0 for one call of the optimizer, 1 for buckets, and 2 for small buckets.
+GRAINS = (0, 1, 2)
+_BUCKETS = {1: 32, 2: 256}
+_FEWEST_ELEMENTS = {"cpu": 1 << 8, "cuda": 1 << 20}
+_MOST_ELEMENTS = 1 << 24
 #: An fp32 weight, an fp32 gradient and a mask.
 _WIDENED_BYTES = 9
 ALIGNMENT = 512
@@ -44,7 +47,7 @@ class Layout:
         dtypes: Mapping[Tensor, torch.dtype],
         device: torch.device,
         *,
-        bucketed: bool,
+        grain: int,
         offloaded: float,
     ) -> None:
         self.facts = facts
@@ -56,9 +59,10 @@ class Layout:
         self.streamed_bytes = sum(self._movable[p] for p in self.offloaded)
         self.resident_bytes = sum(facts.footprints[p].state + masters[p] for p in parameters) - self.streamed_bytes
 
-        least, most = _BUCKET_ELEMENTS[device.type]
         elements = sum(parameter.numel() for parameter in parameters)
-        self.buckets = self._cut(min(max(elements // _BUCKETS, least), most) if bucketed else elements + 1)
+        if grain:
+            elements = min(elements // _BUCKETS[1], _MOST_ELEMENTS) * _BUCKETS[1] // _BUCKETS[grain]
+        self.buckets = self._cut(max(elements, _FEWEST_ELEMENTS[device.type]))
         self.temporary_bytes = [self._temporaries(bucket) for bucket in self.buckets]
         self.slot_bytes = max((self._staged(bucket) for bucket in self.buckets), default=0)
 

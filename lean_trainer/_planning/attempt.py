@@ -110,10 +110,10 @@ class Attempt:
         """If the step fits as it is, only what the user asked for is added, and in its usual form."""
         if any(not self.catalogue.is_required(s) and s._arithmetic() is None for s in space.fixed):
             return None
-        if Candidate.of(space.basis, space.fixed, False).bytes > room:
+        if Candidate.of(space.basis, space.fixed, 0).bytes > room:
             return None
         demanded = [axis.options[0]._customary(axis.options) for axis in space.axes if axis.required]
-        candidate = Candidate.of(space.basis, (*space.fixed, *demanded), False)
+        candidate = Candidate.of(space.basis, (*space.fixed, *demanded), 0)
         return candidate if candidate.bytes <= room and self.is_untried(candidate) else None
 
     def is_untried(self, candidate: Candidate) -> bool:
@@ -144,7 +144,7 @@ class Attempt:
             return None
         try:
             if self._learn_how_losses_add(candidate):
-                peak = run_trial(self._job, candidate.strategies, candidate.bucketed, self.batch, room)
+                peak = run_trial(self._job, candidate.strategies, candidate.grain, self.batch, room)
                 return max(peak, candidate.floor_bytes)
         except torch.OutOfMemoryError:
             self._too_large.add(candidate.key)
@@ -181,12 +181,12 @@ def largest(batches: Sequence[Any]) -> Any:
     return max(batches, key=lambda batch: Size.of(batch).elements)
 
 
-def run_trial(job: Job, strategies: Choice, bucketed: bool, batch: Any, room: int | None) -> int:
+def run_trial(job: Job, strategies: Choice, grain: int, batch: Any, room: int | None) -> int:
     """The peak of a real step, beside the optimizer's state to come, without the update itself."""
     batches = [batch] * min(job.accumulate, 2)
     with ExitStack() as stack:
         with job.meter.measure(room and max(room, job.meter.room)):
-            step = stack.enter_context(prepared(job, strategies, bucketed=bucketed, trial=True))
+            step = stack.enter_context(prepared(job, strategies, grain=grain, trial=True))
         with job.meter.measure(room) as reading, sandbox(job, step.setup, batches):
             step.most_pieces = _TRIAL_PIECES
             step.run(batches)

@@ -60,10 +60,11 @@ class Catalogue:
         options = [[*(() if axis.required else [None]), *axis.options] for axis in axes]
         choices = [tuple(option for option in choice if option) for choice in itertools.product(*options)]
         stated = tuple(s for s in self._rules.required if not s.profiled)
+        order = list(self._strategies)
 
-        def rank(choice: Choice) -> tuple[float, int]:
+        def rank(choice: Choice) -> tuple[float, int, list[int]]:
             dtype = arithmetic(choice)
-            return machine.slowdown(dtype) / machine.rate(dtype), len(choice)
+            return machine.slowdown(dtype) / machine.rate(dtype), len(choice), [order.index(s.name) for s in choice]
 
         sound = [choice for choice in choices if self.sound((*choice, *stated))]
         if not sound:

@@ -8,7 +8,7 @@ from lean_trainer._planning.search import Candidate
 
 def notes(job: Job, catalogue: Catalogue, chosen: Candidate, room: int) -> list[str]:
     alone = {
-        tuple(strategy.name for strategy in entry.strategies): Candidate.of(entry.basis, entry.strategies, False)
+        tuple(strategy.name for strategy in entry.strategies): Candidate.of(entry.basis, entry.strategies, 0)
         for entry in catalogue.measured.values()
         if entry.basis is not None
     }
@@ -21,7 +21,7 @@ def notes(job: Job, catalogue: Catalogue, chosen: Candidate, room: int) -> list[
     }:
         return [f"why: {step} fits, in about {format_bytes(sizes[plainest])}", *_modes(job)]
     lines = [f"why: {step} would take about {format_bytes(sizes[plainest])}; this is the fastest plan that fits"]
-    if chosen.bucketed and not used:
+    if chosen.grain and not used:
         lines.append("the update runs a part at a time, which keeps the optimizer's temporaries small")
     for names, size in sizes.items():
         if len(names) == 1 and names[0] not in used and () in sizes and size > 1.05 * sizes[()]:

@@ -18,7 +18,7 @@ class Plan:
     predicted_bytes: int
     _budget: int = 0
     _device: str = ""
-    _bucketed: bool = True
+    _grain: int = 1
     _notes: tuple[str, ...] = ()
     _seconds: float = 0.0
     #: Whether a step can be taken back until its backward pass ends, and whether the budget cost it speed.
@@ -30,7 +30,7 @@ class Plan:
         return fidelity_of(self.strategies)
 
     def _identity(self) -> object:
-        return tuple(map(repr, self.strategies)), self._bucketed
+        return tuple(map(repr, self.strategies)), self._grain
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Plan) and self._identity() == other._identity()

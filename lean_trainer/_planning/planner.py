@@ -66,7 +66,7 @@ class Planner:
     def fits(self, batches: Sequence[Any], plan: Plan) -> bool:
         """Tries a plan on other batches than it was made for."""
         try:
-            run_trial(self._job, plan.strategies, plan._bucketed, largest(batches), self._job.meter.room)
+            run_trial(self._job, plan.strategies, plan._grain, largest(batches), self._job.meter.room)
         except (Exception, DoubleBackward):
             return False
         return True
@@ -133,8 +133,8 @@ class Planner:
             return None
         if not is_within(fidelity_of(offered), plan.fidelity):
             return None
-        candidate = Candidate.of(basis, plan.strategies, plan._bucketed)
-        peak = attempt.trial(candidate, self._job.meter.room) if candidate.bucketed == plan._bucketed else None
+        candidate = Candidate.of(basis, plan.strategies, plan._grain)
+        peak = attempt.trial(candidate, self._job.meter.room) if candidate.grain == plan._grain else None
         return None if peak is None else Tried(candidate, peak)
 
     def _as_plan(self, attempt: Attempt, tried: Tried) -> Plan:
@@ -147,7 +147,7 @@ class Planner:
             tried.peak,
             job.meter.budget,
             str(job.device),
-            chosen.bucketed,
+            chosen.grain,
             tuple(notes),
             chosen.seconds,
             chosen.retryable,

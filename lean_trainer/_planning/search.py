@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from lean_trainer._costs.cost import Basis, Cost
+from lean_trainer._optim.layout import GRAINS
 from lean_trainer._planning.plan import fidelity_of
 from lean_trainer.strategies.base import FIDELITIES, Strategy
 
@@ -23,7 +24,7 @@ class Axis:
 class Candidate:
     basis: Basis
     strategies: Choice
-    bucketed: bool
+    grain: int
     bytes: int
     floor_bytes: int
     seconds: float
@@ -31,17 +32,17 @@ class Candidate:
     retryable: bool
 
     @classmethod
-    def of(cls, basis: Basis, strategies: Choice, bucketed: bool) -> "Candidate":
+    def of(cls, basis: Basis, strategies: Choice, grain: int) -> "Candidate":
         cost = Cost(basis)
         for strategy in strategies:
             strategy.estimate(cost)
         # These make sense only a bucket at a time.
-        bucketed |= cost._in_backward or cost._offloaded > 0 or basis.narrow_gradient_bytes > 0
-        cost._bucketed = bucketed and basis.job.optimizer_facts(cost._replacement).separable
+        grain = max(grain, int(cost._in_backward or cost._offloaded > 0 or basis.narrow_gradient_bytes > 0))
+        cost._grain = grain if basis.job.optimizer_facts(cost._replacement).separable else 0
         return cls(
             basis,
             strategies,
-            cost._bucketed,
+            cost._grain,
             cost._bytes(),
             cost._floor_bytes(),
             cost._seconds(),
@@ -53,12 +54,12 @@ class Candidate:
     def score(self) -> float:
         level = FIDELITIES.index(fidelity_of(self.strategies))
         return self.seconds * (
-            1 + _PRICE_OF_A_STRATEGY * (len(self.strategies) + self.bucketed) + _PRICE_OF_A_LEVEL * level
+            1 + _PRICE_OF_A_STRATEGY * (len(self.strategies) + self.grain) + _PRICE_OF_A_LEVEL * level
         )
 
     @property
     def key(self) -> object:
-        return frozenset(map(repr, self.strategies)), self.bucketed
+        return frozenset(map(repr, self.strategies)), self.grain
 
 
 @dataclass(frozen=True)
@@ -79,13 +80,13 @@ class Space:
             return candidate.bytes <= room and untried(candidate)
 
         for choice in self._choices(self.fixed, others):
-            for bucketed in (False, True):
-                found = Candidate.of(self.basis, choice, bucketed)
-                if found.bucketed != bucketed or (best is not None and found.score >= best.score):
+            for grain in GRAINS:
+                found = Candidate.of(self.basis, choice, grain)
+                if found.grain != grain or (best is not None and found.score >= best.score):
                     continue
                 if longest.required or not fits(found):
                     usable = longest.options and self.sound((*choice, longest.options[-1]))
-                    found = self._first(choice, bucketed, longest.options, fits) if usable else found
+                    found = self._first(choice, grain, longest.options, fits) if usable else found
                     if not usable or not fits(found):
                         continue
                 if best is None or found.score < best.score:
@@ -94,7 +95,9 @@ class Space:
 
     def leanest(self) -> Candidate | None:
         ends = [Axis(axis.options[-1:], axis.required) for axis in self.axes]
-        candidates = [Candidate.of(self.basis, choice, True) for choice in self._choices(self.fixed, ends)]
+        candidates = [
+            Candidate.of(self.basis, choice, grain) for choice in self._choices(self.fixed, ends) for grain in GRAINS
+        ]
         return min(candidates, key=lambda candidate: (candidate.bytes, candidate.score), default=None)
 
     def _choices(self, chosen: Choice, axes: Sequence[Axis]) -> Iterator[Choice]:
@@ -108,13 +111,13 @@ class Space:
                 yield from self._choices((*chosen, option), axes[1:])
 
     def _first(
-        self, choice: Choice, bucketed: bool, options: Sequence[Strategy], fits: Callable[[Candidate], bool]
+        self, choice: Choice, grain: int, options: Sequence[Strategy], fits: Callable[[Candidate], bool]
     ) -> Candidate:
         low, high = 0, len(options) - 1
-        found = Candidate.of(self.basis, (*choice, options[high]), bucketed)
+        found = Candidate.of(self.basis, (*choice, options[high]), grain)
         while low < high and fits(found):
             middle = (low + high) // 2
-            candidate = Candidate.of(self.basis, (*choice, options[middle]), bucketed)
+            candidate = Candidate.of(self.basis, (*choice, options[middle]), grain)
             if fits(candidate):
                 high, found = middle, candidate
             else:

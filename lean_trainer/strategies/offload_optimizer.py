@@ -29,7 +29,7 @@ class OffloadOptimizer(Strategy):
         if situation.device.type == "cpu":
             return [self]
         basis = situation._basis
-        sizes = {basis.update(None, True, level / _LEVELS).streamed: level / _LEVELS for level in range(1, _LEVELS + 1)}
+        sizes = {basis.update(None, 1, level / _LEVELS).streamed: level / _LEVELS for level in range(1, _LEVELS + 1)}
         room = _HOST_SHARE * host_memory()[0] + sum(t.nbytes for t in basis.job.held() if t.is_pinned())
         if min(sizes) > room:
             raise Unsuitable(self.name, f"the host has only {format_bytes(room)} to spare")
