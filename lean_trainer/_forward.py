@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -37,6 +38,11 @@ def working_dtypes(job: Job, setup: Setup) -> dict[Tensor, torch.dtype]:
     return job.weights.working_dtypes(setup._narrowed, widen_frozen=job.findings.widen_frozen)
 
 
+def _unshared(leaf: Any) -> Any:
+    """Nothing can tell whether a pass writes to an array."""
+    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+
+
 class Forward:
     def __init__(self, job: Job, setup: Setup) -> None:
         self._job = job
@@ -52,7 +58,7 @@ class Forward:
     def __call__(self, batch: Any) -> Loss:
         job = self._job
         # New containers in any case, since popping the labels off a batch is common.
-        batch = _batches.clone(batch) if job.findings.copies_batch else _batches.map_leaves(lambda leaf: leaf, batch)
+        batch = _batches.clone(batch) if job.findings.copies_batch else _batches.map_leaves(_unshared, batch)
         batch = job.move_batch(batch)
         if self._widens_inputs:
             batch = widened(batch)

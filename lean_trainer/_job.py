@@ -20,6 +20,7 @@ from lean_trainer._optim import probe
 from lean_trainer._optim.groups import parameters_of, state_tensors
 from lean_trainer._optim.scale import LossScale
 from lean_trainer._optim.weights import HOST, Weights
+from lean_trainer._snapshot import GENERATORS
 
 Replacement = Callable[[Optimizer], Optimizer]
 
@@ -70,6 +71,8 @@ class Job:
         self.before_update: Callable[[], None] | None = None
         #: Whether `compute_loss` and the optimizer are the user's own.
         self.own_loss = self.own_optimizer = self.named_optimizer = False
+        #: The attributes of the trainer, among which a subclass may keep a generator.
+        self.attributes: dict[str, Any] = {}
         self.loss_scale: LossScale | None = None
         self.updates = 0
         #: Serves `Trainer.grad` during a forward pass.
@@ -99,6 +102,9 @@ class Job:
         yield from (*self.weights.parameters(), *self.weights.others(), *self.weights.masters.values())
         for optimizer in self._optimizers.values():
             yield from state_tensors(optimizer)
+
+    def own_generators(self) -> dict[int, Any]:
+        return {id(value): value for value in self.attributes.values() if isinstance(value, GENERATORS)}
 
     def optimizers(self) -> list[Optimizer]:
         return list(self._optimizers.values())

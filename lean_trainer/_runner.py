@@ -1,6 +1,5 @@
 """Keeps watch over the steps: picks a plan for each batch, and finds a leaner one when it fails."""
 
-import functools
 import gc
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -9,6 +8,7 @@ from typing import Any
 
 import torch
 
+from lean_trainer._audit import Audit, OtherCode
 from lean_trainer._batches import Size
 from lean_trainer._errors import BudgetError, DoubleBackward, Unsuitable
 from lean_trainer._job import Job
@@ -22,12 +22,6 @@ _MOST_RETRIES = 8
 _LEANER = 0.9
 #: Batches of half the planned size get a plan of their own once this many have come.
 _SMALL_BATCHES = 4
-#: A model that drops layers at random would otherwise be checked again on every step.
-_MOST_RECHECKS = 6
-
-
-class _OtherGraph(Exception):
-    pass
 
 
 @dataclass(frozen=True)
@@ -75,8 +69,7 @@ class Runner:
         self._entries: dict[object, list[_Entry]] = {}
         self._in_force: tuple[_Entry, Step] | None = None
         self._stack = ExitStack()
-        self._graphs: dict[Plan, set[int]] = {}
-        self._rechecks = 0
+        self._audits: dict[Plan, Audit] = {}
 
     def close(self) -> None:
         self._in_force = None
@@ -93,8 +86,10 @@ class Runner:
                 self.familiar = entry.steps >= 2 and entry.has_fitted(size)
                 with self._job.meter.watch(familiar=self.familiar):
                     step = self._put_in_force(entry)
+                    if step.audit:
+                        step.audit.learning = not entry.steps
                     outcome = step.run(batches)
-            except (torch.OutOfMemoryError, Unsuitable, DoubleBackward, _OtherGraph) as error:
+            except (torch.OutOfMemoryError, Unsuitable, DoubleBackward, OtherCode) as error:
                 if step is not None:
                     _refuse_retry(step, error)
                 need = self._learn(error, entry, size, retries)
@@ -124,9 +119,8 @@ class Runner:
             leaner = Leaner(int(_LEANER ** (1 + retries) * plan.predicted_bytes), None if retries else plan.fidelity)
             return _Need("the step ran out of memory", leaner)
         self._entries.clear()
-        if isinstance(error, _OtherGraph):
-            self._rechecks += 1
-            return _Need("the step runs other code than it was checked on", preferred=plan)
+        if isinstance(error, OtherCode):
+            return _Need(str(error), preferred=plan)
         if isinstance(error, Unsuitable):
             self._planner.reject(plan, released(error))
             return _Need(str(error))
@@ -135,13 +129,6 @@ class Runner:
 
     def _larger_batch(self) -> _Need:
         return _Need("a larger batch", Leaner(int(_LEANER * self._job.meter.room)))
-
-    def _check_graph(self, entry: _Entry, nodes: int) -> None:
-        """A loss that gains a term or a model that takes another path gets its checks again."""
-        known = self._graphs.setdefault(entry.plan, set())
-        if nodes not in known and entry.steps and self._rechecks < _MOST_RECHECKS:
-            raise _OtherGraph("the step runs other code than before")
-        known.add(nodes)
 
     def _kind(self, size: Size) -> object:
         """What a plan depends on, beside the batch's size."""
@@ -191,7 +178,7 @@ class Runner:
             plan = self.plan = entry.plan
             step = self._stack.enter_context(prepared(self._job, plan.strategies, grain=plan._grain, trial=False))
             if any(strategy._checked for strategy in plan.strategies):
-                step.on_graph = functools.partial(self._check_graph, entry)
+                step.audit = self._audits.setdefault(plan, Audit())
             self._in_force = entry, step
         return self._in_force[1]
 
@@ -202,8 +189,9 @@ def _refuse_retry(step: Step, error: BaseException) -> None:
             f"The step failed after its update had begun ({error}), so some weights may be one step ahead of the "
             "others. None was stepped twice. Resume from your last checkpoint, with a smaller budget if memory ran out."
         ) from error
-    if step.spoilt_batch:
+    if step.spoilt:
         raise RuntimeError(
-            f"The step failed ({error}) after compute_loss had changed the batch in place, so it cannot be retried. "
-            "The weights are those of the last whole update. Work on a copy of the batch."
+            f"The step cannot be retried ({error}): its forward pass changed the batch or a large buffer in place, "
+            "which no earlier one had. The weights are those of the last whole update. Call fit again, which will "
+            "keep a copy."
         ) from error

@@ -8,7 +8,7 @@ import sys
 import types
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -37,17 +37,35 @@ class Snapshot:
         self._containers: list[tuple[Any, Any]] = []
         self._values: list[tuple[Tensor, Tensor]] = []
         self._generators: list[tuple[Any, Any]] = []
+        self._registered: list[Tensor] = []
         defaults = [torch.default_generator, random, np.random]
         if device.type == "cuda":
             defaults.append(torch.cuda.default_generators[device.index])
-        for generator in (*defaults, *(g for g in self._written.values() if isinstance(g, torch.Generator))):
+        for generator in (*defaults, *(g for g in self._written.values() if isinstance(g, GENERATORS))):
             self._visit_generator(generator)
         for root in roots:
             self._visit(root, 0)
+        self._storages = _storages(self._registered)
+        self._marks = [_torch.version(tensor) for tensor in self._registered]
+
+    def rebound(self) -> list[Tensor]:
+        """The parameters and buffers that have since been given other storage, by `tensor.data = ...`."""
+        return [tensor for tensor, data in self._storages if tensor.data_ptr() != data.data_ptr()]
+
+    def lost(self) -> list[Tensor]:
+        """Those that have been written to in place, and of which there is no copy."""
+        changed = [t for t, mark in zip(self._registered, self._marks, strict=True) if _torch.version(t) != mark]
+        return [tensor for tensor in changed if not self.has_copy_of(tensor)]
+
+    def has_copy_of(self, tensor: Tensor) -> bool:
+        return any(tensor is known for known, _ in self._values)
 
     def restore(self, *, generators: bool = True) -> None:
         for container, contents in self._containers:
             _refill(container, contents)
+        for tensor, data in self._storages:
+            if tensor.data_ptr() != data.data_ptr():
+                tensor.data = data
         for tensor, value in self._values:
             tensor.data.copy_(value)  # Through `.data`, so that a graph that saved it stays valid.
         if generators:
@@ -64,6 +82,7 @@ class Snapshot:
         present._containers = [(container, container.copy()) for container, _ in self._containers]
         present._values = [(tensor, tensor.detach().clone()) for tensor, _ in self._values]
         present._generators = [(generator, _get_state(generator)) for generator, _ in self._generators]
+        present._storages = _storages(self._registered)
         self.restore()
         try:
             yield
@@ -79,7 +98,7 @@ class Snapshot:
         elif isinstance(value, Tensor):
             if id(value) in self._written:
                 self._values.append((value, value.detach().clone()))
-        elif isinstance(value, _GENERATORS):
+        elif isinstance(value, GENERATORS):
             self._visit_generator(value)
         elif isinstance(value, dict | list | set | deque | tuple):
             if len(value) <= _LARGE_CONTAINER:
@@ -96,8 +115,9 @@ class Snapshot:
         # A model may hook itself on first use and set a flag. Undoing only the flag would hook it twice.
         self._containers += [(attributes[name], attributes[name].copy()) for name in _torch.HOOK_REGISTRIES]
         parameters, buffers, children = (attributes[name] for name in _torch.MODULE_REGISTRIES)
-        if buffers:
-            self._containers.append((buffers, buffers.copy()))
+        for registry in filter(None, (parameters, buffers)):
+            self._containers.append((registry, registry.copy()))
+            self._registered += [t for t in registry.values() if type(t) in _ORDINARY and t.layout is torch.strided]
         for buffer in buffers.values():
             if type(buffer) is Tensor and id(buffer) not in self._seen and _is_small(buffer):
                 self._seen.add(id(buffer))
@@ -112,13 +132,30 @@ class Snapshot:
         self._generators.append((generator, _get_state(generator)))
 
 
-_GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+_ORDINARY = (Tensor, nn.Parameter)
 _COPYABLE = (dict, list, set, deque, type(nn.Module()._forward_hooks))
+
+
+def _storages(tensors: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
+    with _torch.unobserved() if tensors else nullcontext():
+        return [(tensor, tensor.data) for tensor in tensors]
 
 
 def _is_small(tensor: Tensor) -> bool:
     dense = tensor.layout is torch.strided and tensor.is_contiguous()
     return dense and tensor.nbytes <= _SMALL_TENSOR_BYTES and not tensor.is_inference()
+
+
+def counters(model: nn.Module) -> Callable[[], None]:
+    """Returns a function that winds the numbers among the modules' attributes back to what they are now."""
+    found = [(vars(m), key, n) for m in model.modules() for key, n in vars(m).items() if type(n) in (int, float)]
+
+    def rewind() -> None:
+        for attributes, key, number in found:
+            attributes[key] = number
+
+    return rewind
 
 
 def _is_plain_object(value: Any) -> bool:

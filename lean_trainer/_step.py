@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from lean_trainer import _batches, _torch
+from lean_trainer._audit import Audit, OtherCode
 from lean_trainer._costs.cost import WIDE_SUM_PASSES
 from lean_trainer._errors import Unsuitable
 from lean_trainer._forward import Forward, applied, working_dtypes
@@ -21,7 +22,7 @@ from lean_trainer._optim import gradients, in_backward, placement
 from lean_trainer._optim.layout import Layout
 from lean_trainer._optim.scale import LossScale
 from lean_trainer._optim.updater import Rehearsal, Updater
-from lean_trainer._snapshot import Snapshot
+from lean_trainer._snapshot import Snapshot, counters
 from lean_trainer.strategies.base import Setup, Strategy
 from lean_trainer.strategies.microbatch import Microbatch
 
@@ -60,10 +61,9 @@ class Step:
         self.clip_norm = job.clip_norm
         #: A trial needs only the first few pieces of a batch to reach its peak.
         self.most_pieces: int | None = None
-        #: Is shown the size of each pass's graph before its backward, and may raise.
-        self.on_graph: Callable[[int], None] | None = None
-        #: Whether the last step wrote to the batch that it was given.
-        self.spoilt_batch = False
+        self.audit: Audit | None = None
+        #: Whether the last step changed its batch, or a buffer, of which it had no copy.
+        self.spoilt = False
         self._job = job
         self._forward = Forward(job, setup)
         self._parameters = job.trainable()
@@ -81,29 +81,39 @@ class Step:
         past = Snapshot(job.roots, job.device, job.findings.written)
         marks = _versions(batches)
         gradients.clear(self._everything)
+        self.spoilt = False
+        self.setup._audited = self.setup.trial or (job.updates & (job.updates - 1) == 0 < job.updates)
         self.updater.begin()
         try:
             if self.setup._in_backward:
                 outcome = self._update_in_backward(batches[0], past)
             else:
-                outcome = self._update_after_backward(batches)
+                outcome = self._update_after_backward(batches, past)
         except BaseException:
             if not self.updater.committed:
+                self.spoilt = self._note_writes(past)
                 past.restore()
             raise
         finally:
             gradients.clear(self._everything)
             self.updater.forget()
-            self.spoilt_batch = _versions(batches) != marks
-            job.findings.copies_batch |= self.spoilt_batch
+            if _versions(batches) != marks:
+                self.spoilt = job.findings.copies_batch = True
         if not math.isfinite(outcome.loss):
             past.restore(generators=False)  # Running statistics would stay NaN for good.
         return outcome
 
-    def _update_after_backward(self, batches: Sequence[Any]) -> Outcome:
+    def _note_writes(self, past: Snapshot) -> bool:
+        lost = past.lost()
+        self._job.findings.written |= {id(tensor): tensor for tensor in lost}
+        return bool(lost)
+
+    def _update_after_backward(self, batches: Sequence[Any], past: Snapshot) -> Outcome:
         job = self._job
         scale = self._forward.scale = self.scale.value if self.scale else 1.0
         tally = self._gather_gradients(batches, scale)
+        if self._note_writes(past) and self.audit:  # Pieces and recomputed blocks have written to it too often.
+            raise OtherCode("the forward pass has begun to write to a large tensor of the model")
         factor = tally.correction / scale
         norm = gradients.total_norm(gradients.norms(self._parameters)) * factor
         outcome = Outcome(tally.loss(), tally.metrics())  # Waits for the device.
@@ -129,11 +139,14 @@ class Step:
         tally = Tally(passes, self._job.findings.weighting)
         for pieces in groups:
             tally.next_batch()
-            for piece in pieces[: self.most_pieces]:
-                loss = self._loss(piece)
+            rewind = counters(self._job.model) if len(pieces) > 1 else None
+            for index, piece in enumerate(pieces[: self.most_pieces]):
+                if rewind and index:
+                    rewind()  # A count of forward passes must advance once a batch.
+                loss = self._loss(piece, first_piece=len(pieces) > 1 and not index)
                 weight = tally.add(loss, lambda piece=piece: cutter.rows(piece), piece=len(pieces) > 1)  # type: ignore[misc]
                 if not tally.consistent:
-                    raise Unsuitable(Microbatch.name, "the loss's terms are means over different counts")
+                    raise Unsuitable(Microbatch.name, "the counts that the loss divides by do not add up over pieces")
                 if weight:
                     self._backward(loss.value, weight * scale)
                 del loss
@@ -141,12 +154,9 @@ class Step:
                     gradients.widen(self._parameters)
         return tally
 
-    def _loss(self, batch: Any) -> Loss:
-        before = _torch.graph_nodes_made()
-        loss = self._forward(batch)
-        if self.on_graph is not None:
-            self.on_graph(_torch.graph_nodes_made() - before)
-        return loss
+    def _loss(self, batch: Any, *, first_piece: bool = False) -> Loss:
+        with self.audit.watching(operators=first_piece) if self.audit else nullcontext():
+            return self._forward(batch)
 
     def _pieces(self, batch: Any) -> int:
         if self.setup._piece_rows is None:

@@ -114,6 +114,7 @@ class Trainer:
             clip_norm=clip_norm,
             accumulate=accumulate,
         )
+        job.attributes = vars(self)
         job.own_loss = loss is not None or _overrides(self, Trainer, "compute_loss")
         job.own_optimizer = self.__choice.given or _overrides(self, Trainer, "configure_optimizer")
         job.named_optimizer = self.__choice.named and not _overrides(self, Trainer, "configure_optimizer")

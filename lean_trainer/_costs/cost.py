@@ -144,7 +144,7 @@ class Cost:
         else:
             passing = max(forward, backward, update.after_backward)
             passing += basis.narrow_gradient_bytes * (passes >= WIDE_SUM_PASSES)
-        passing *= 1 + basis.job.meter.waste
+        passing += passing * basis.job.meter.waste + basis.job.meter.waste_bytes
         return max(self._floor_bytes(), int(self._standing_bytes() + passing + self.extra_bytes + basis.correction))
 
     def _seconds(self) -> float:

@@ -25,8 +25,9 @@ class Block:
 
     module: str
     children: tuple[int, int] | None = None
-    #: Or these modules, which `module`'s own code calls one on the other's output.
-    relay: tuple[str, ...] = ()
+    #: Or `module`'s own code, from its call of the first of these to its call of `until` or its end.
+    stretch: tuple[str, ...] = ()
+    until: str | None = None
 
 
 @dataclass(frozen=True)

@@ -65,8 +65,6 @@ class Call:
     children: list["Call"] = field(default_factory=list)
     #: Whether it returned a stand-in for a tensor, whose work is done outside the call.
     lazy: bool = False
-    #: Whether its only argument is what the sibling before it has just returned.
-    follows: bool = False
 
 
 @dataclass
@@ -116,7 +114,6 @@ class Tracer(_torch.TorchDispatchMode):
         self._live: dict[int, tuple[int, Any]] = {}
         self._stack = [self.trace.root]
         self._hidden = False
-        self._last_output: Callable[[], Tensor | None] = lambda: None
 
     @property
     def now(self) -> int:
@@ -219,15 +216,11 @@ class Tracer(_torch.TorchDispatchMode):
             self.trace.rerun.add(name)
             return forward(*args, **kwargs)
         call = Call(name, module, self._tick(), self._indices((args, kwargs)))
-        siblings = self._stack[-1].children
-        if siblings and siblings[-1].end + 1 == call.start and len(args) == 1 and not kwargs:
-            call.follows = isinstance(args[0], Tensor) and args[0] is self._last_output()
-        siblings.append(call)
+        self._stack[-1].children.append(call)
         self._stack.append(call)
         try:
             output = forward(*args, **kwargs)
             call.lazy = hasattr(output, "promise")
-            self._last_output = weakref.ref(output) if isinstance(output, Tensor) else lambda: None
             return output
         finally:
             self._stack.pop()

@@ -14,19 +14,29 @@ class Weighting:
     """Which terms of the loss have a count that grows with the rows. If none has, the loss is a sum."""
 
     growing: tuple[bool, ...]
+    #: Whether the user's code may raise a count of 0 to 1, as `max(count, 1)` does.
+    clamped: bool = False
 
     @classmethod
-    def compare(cls, fewer: list[Term] | None, more: list[Term] | None) -> "Weighting | None":
+    def compare(
+        cls, fewer: list[Term] | None, more: list[Term] | None, *, doubled: bool, clamped: bool
+    ) -> "Weighting | None":
         """Tells `sum / rows` from `sum / 100`, which one batch cannot."""
         if not fewer or not more or len(fewer) != len(more):
             return None
         pairs = list(zip(fewer, more, strict=True))
         if not all(_close(a.factor, b.factor) for a, b in pairs):
             return None
-        growing = tuple(a.count == 0 or not _close(a.count, b.count) for a, b in pairs)
+        growing = tuple(
+            a.count == 0 or (clamped and a.divided and a.count <= 1) or not _close(a.count, b.count) for a, b in pairs
+        )
+        if doubled and not all(
+            _close(2 * a.count, b.count) or b.count <= 1 or _close(a.count, b.count) for a, b in pairs
+        ):
+            return None
         # A constant count is right for a sum over rows, or beside a mean for what ignores the batch.
         constant = [a.size != b.size for (a, b), grows in zip(pairs, growing, strict=True) if not grows]
-        return None if (any(constant) if any(growing) else not all(constant)) else cls(growing)
+        return None if (any(constant) if any(growing) else not all(constant)) else cls(growing, clamped)
 
 
 @dataclass
@@ -88,6 +98,8 @@ class Tally:
         # `mask.sum().clamp(min=1)` and `mask.sum() + eps` both stand for an empty mask.
         if counts and (max(counts) == 0 or (value == 0 and max(counts) <= 1 and not terms[0].averaged)):
             return 0
+        if piece and self._weighting and self._weighting.clamped and any(t.divided and t.count == 1 for t in terms):
+            self.consistent = False  # There is no telling whether that 1 was a 0.
         shape = [term.factor for term in terms]
         shape += [t.count / (lead or 1) if grows else t.count for t, grows in zip(terms, growing, strict=True)]
         self._shape = self._shape or shape

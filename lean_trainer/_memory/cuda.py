@@ -25,7 +25,7 @@ _NOTICEABLE = 16 * 10**6
 
 
 class CudaMeter(Meter):
-    waste = 0.03
+    waste, waste_bytes = 0.03, 40 * 10**6
 
     def __init__(self, budget: int | None, held: Held, device: torch.device) -> None:
         self._wanted = budget
@@ -51,6 +51,7 @@ class CudaMeter(Meter):
             try:
                 gc.collect()
                 self.refresh()
+                torch.cuda.reset_peak_memory_stats(self._device)
                 yield
             finally:
                 torch.cuda.empty_cache()

@@ -22,8 +22,9 @@ class Meter(ABC):
 
     budget: int
     peak: int = 0
-    #: The allocator's loss to fragmentation that an estimate should allow for.
+    #: The allocator's loss to fragmentation that an estimate should allow for, as a share and in bytes.
     waste: float = 0.0
+    waste_bytes: int = 0
 
     @property
     def room(self) -> int:

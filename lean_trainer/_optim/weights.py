@@ -115,9 +115,12 @@ class Weights:
 
         for parameter in sorted(dtypes, key=growth):  # Make room before taking it.
             self._convert(parameter, dtypes[parameter], device, device if parameter in near else HOST)
+        all_wide = any(self.arrived_dtype(p) in SIXTEEN_BITS for p in dtypes) and not {*dtypes.values()} & {
+            *SIXTEEN_BITS
+        }
         for module in modules:
-            # Running statistics must match weights that arrived in 16 bits and were widened.
-            widened = any(p.dtype is torch.float32 for p in module.parameters(recurse=False))
+            # Buffers must match weights that arrived in 16 bits and were widened.
+            widened = all_wide or any(p.dtype is torch.float32 for p in module.parameters(recurse=False))
             for buffer in module.buffers(recurse=False):
                 arrived = self.arrived_dtype(buffer)
                 _assign(buffer, buffer.to(device, full_dtype(arrived) if widened else arrived))

@@ -46,9 +46,9 @@ class Attempt:
     def fastest(self, level: str, room: int) -> Tried | None:
         """The fastest plan whose trial stays inside `room`."""
         best: Tried | None = None
-        misses = refinements = 0
+        misses = refinements = shortfall = 0
         while misses <= _MOST_MISSES:
-            candidate = self._search(level, room) if misses < _MOST_MISSES else None
+            candidate = self._search(level, room - shortfall) if misses < _MOST_MISSES else None
             if best is not None and (candidate is None or candidate.score >= 0.98 * best.candidate.score):
                 break
             candidate = candidate or self._last_hope(level, room)
@@ -68,22 +68,24 @@ class Attempt:
                     if best is not None:
                         break
                     misses += 1
-                    self._correct_upward(candidate, room, misses)
+                    shortfall = self._shortfall(candidate, room, shortfall, misses)
                 continue
             best = Tried(candidate, peak)
             overestimate = candidate.bytes - peak
-            if overestimate <= _SLACK * room or refinements == 2:
+            if shortfall or overestimate <= _SLACK * room or refinements == 2:
                 break
             refinements += 1
             if overestimate < 0.25 * room or not self.catalogue.measure_whole(candidate.basis):
                 candidate.basis.correction -= overestimate
         return best
 
-    def _correct_upward(self, candidate: Candidate, room: int, misses: int) -> None:
-        # Running out of memory shows that the estimate is low, but not by how much.
-        if misses < 2 or not self.catalogue.measure_whole(candidate.basis):
-            passing = max(0, room - candidate.floor_bytes)
-            candidate.basis.correction += max(0, room - candidate.bytes) + int(passing * 0.02 * 1.6**misses)
+    def _shortfall(self, candidate: Candidate, room: int, shortfall: int, misses: int) -> int:
+        """How far below the limit to aim. Running out of memory shows that estimates are low, but not by how much."""
+        if misses >= 2 and self.catalogue.measure_whole(candidate.basis):
+            return shortfall
+        return max(shortfall, room - candidate.bytes) + int(
+            (candidate.bytes - candidate.floor_bytes) * 0.01 * 1.7**misses
+        )
 
     def _search(self, level: str, room: int) -> Candidate | None:
         catalogue, machine = self.catalogue, machine_for(self._job.device)

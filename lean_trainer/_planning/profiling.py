@@ -19,7 +19,7 @@ from lean_trainer._job import Job
 from lean_trainer._planning.sandbox import Effects, released, sandbox
 from lean_trainer.strategies.base import Setup, Strategy
 
-#: A batch this small beside the activations is copied for each pass, in case one comes to write to it.
+#: The share of the activations' memory that is spent on copies of what a later pass may come to change.
 _CHEAP_COPY = 0.03
 
 
@@ -61,12 +61,23 @@ def profile(
             job.findings.arrival = trace.arrivals
             sizes = {p: p.numel() * dtypes[p].itemsize for p in dtypes if p.requires_grad}
             measured = Profile(trace, rows / count, machine, sizes)
-            given = sum(t.numel() * t.element_size() for _, t in _batches.tensors(batch) if t.device == job.device)
-            job.findings.copies_batch |= job.own_loss and 0 < given <= _CHEAP_COPY * measured.peaks((), 1.0, "freed")[0]
+            _take_precautions(job, batch, _CHEAP_COPY * measured.peaks((), 1.0, "freed")[0])
             facts = (effects.random, effects.stateful, finite)
             return Basis(job, measured, machine, dtypes, setup._compute_dtype, rows, *facts, job.meter.foreign_bytes())
     assert failure is not None
     raise failure
+
+
+def _take_precautions(job: Job, batch: Any, allowance: float) -> None:
+    given = sum(t.numel() * t.element_size() for _, t in _batches.tensors(batch) if t.device == job.device)
+    job.findings.copies_batch |= job.own_loss and 0 < given <= allowance
+    buffers = [
+        b for b in job.model.buffers() if b.is_floating_point() and b.layout is torch.strided and b.is_contiguous()
+    ]
+    for buffer in sorted(buffers, key=Tensor.numel):
+        allowance -= 2 * buffer.nbytes  # One copy for the step, and one for a recomputed block.
+        if allowance >= 0:
+            job.findings.written[id(buffer)] = buffer
 
 
 def _row_counts(rows: int, whole_first: bool) -> list[int]:

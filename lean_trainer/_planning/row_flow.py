@@ -31,6 +31,29 @@ _ALONG_AN_AXIS = frozenset(
         "flip",
     }
 )
+_HOST_READ = "item"
+#: These pool rows into something that cannot be put together from the pieces' results.
+_NOT_ADDITIVE = frozenset(
+    {"max", "min", "amax", "amin", "median", "std", "var", "linalg_vector_norm", "logsumexp", "prod"}
+)
+_CLAMPS = frozenset(
+    {
+        "clamp",
+        "clamp_",
+        "clamp_min",
+        "clamp_min_",
+        "maximum",
+        "max",
+        "where",
+        "gt",
+        "lt",
+        "ge",
+        "le",
+        "eq",
+        "ne",
+        _HOST_READ,
+    }
+)
 
 
 @dataclass
@@ -63,6 +86,8 @@ class FlowRecorder(_torch.TorchDispatchMode):
             self._writer.pop(key, None)  # The address of a storage that has died.
         if sources and known_row_wise.on:
             self._writer |= dict.fromkeys(storage_ids(outputs), -1)
+        elif sources and name == "_local_scalar_dense" and args[0].dtype is not torch.bool:
+            self.flows.append(Flow(_HOST_READ, sources, 1, 0))
         elif sources and outputs:
             self._writer |= dict.fromkeys(storage_ids(outputs), len(self.flows))
             self.flows.append(Flow(name, sources, outputs[0].numel(), _axis_length(name, named)))
@@ -89,11 +114,25 @@ def coupling(once: list[Flow], twice: list[Flow]) -> str | None:
             return f"{large.name} works across the rows"
         if large.size > 2 * small.size:
             return f"{large.name} pairs each row with the others"
+        if large.name in ("mul", "div", _HOST_READ) and (uneven := _NOT_ADDITIVE.intersection(pools)):
+            return f"{min(uneven)} pools the rows, and its result scales the loss or is read on the host"
         if large.size == small.size > 0:
             pooled_by[index] = pools[0] if pools else large.name
         elif pools:
             return f"{pools[0]} pools the rows, and its result flows back into each of them"
     return None
+
+
+def may_clamp_a_count(flows: list[Flow]) -> bool:
+    """Whether a total over the batch is compared, clamped or read, and so may not be the divisor as it is."""
+    totals: set[int] = set()
+    for index, flow in enumerate(flows):
+        from_total = not totals.isdisjoint(flow.sources)
+        if from_total and flow.name in _CLAMPS:
+            return True
+        if flow.size == 1 and (from_total or flow.name in ("sum", "count_nonzero")):
+            totals.add(index)
+    return False
 
 
 class WithoutChance(_torch.TorchDispatchMode):

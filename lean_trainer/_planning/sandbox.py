@@ -30,7 +30,7 @@ def sandbox(job: Job, setup: Setup, batches: Sequence[Any]) -> Iterator[Effects]
     own = [*job.weights.parameters(), *job.weights.others()]
     given = [tensor for _, tensor in _batches.tensors(list(batches))]
     guard = WriteGuard([*own, *given])
-    past = Snapshot(job.roots, job.device)
+    past = Snapshot(job.roots, job.device, job.own_generators())
     owners = _owners(job)
     contexts: list[Any] = [lambda: guard, *([IndexGuard] if job.device.type == "cuda" else [])]
     setup.forward_contexts.extend(contexts)
@@ -40,15 +40,17 @@ def sandbox(job: Job, setup: Setup, batches: Sequence[Any]) -> Iterator[Effects]
     finally:
         del setup.forward_contexts[-len(contexts) :]
         gradients.clear(job.weights.parameters())
-        written = {id(tensor) for tensor in guard.written}
+        written = {id(tensor) for tensor in (*guard.written, *past.rebound())}
         replaced = owners.keys() - _owners(job).keys()
         effects.random = bool(guard.generators) or past.generators_moved()
         effects.stateful = tuple(dict.fromkeys(name for key, (name, _) in owners.items() if key in written | replaced))
         effects.wrote_batch = any(id(tensor) in written for tensor in given)
-        job.findings.written |= {id(tensor): tensor for tensor in own if id(tensor) in written} | guard.generators
+        job.findings.written |= (
+            {id(tensor): tensor for tensor in own if id(tensor) in written} | guard.generators | job.own_generators()
+        )
         job.findings.copies_batch |= effects.wrote_batch
-        guard.restore()
         past.restore()
+        guard.restore()
 
 
 def _owners(job: Job) -> dict[int, tuple[str, Tensor]]:

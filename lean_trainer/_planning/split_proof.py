@@ -19,8 +19,9 @@ from lean_trainer._job import Job
 from lean_trainer._losses.tally import Tally, Weighting
 from lean_trainer._losses.terms import Term, terms_of
 from lean_trainer._optim.in_backward import on_gradient
-from lean_trainer._planning.row_flow import Flow, FlowRecorder, WithoutChance, coupling
+from lean_trainer._planning.row_flow import Flow, FlowRecorder, WithoutChance, coupling, may_clamp_a_count
 from lean_trainer._planning.sandbox import released, sandbox
+from lean_trainer._snapshot import Snapshot, counters
 from lean_trainer.strategies.base import Setup, Strategy
 from lean_trainer.strategies.microbatch import Microbatch
 
@@ -55,7 +56,8 @@ class _Lab:
             more = cutter.head(batch, 4)
             fewer = cutter.split(more, 2)[0]
         (few_terms, once), (more_terms, twice) = self.survey(fewer), self.survey(more)
-        return Weighting.compare(few_terms, more_terms), coupling(once, twice) if exact else None
+        weighting = Weighting.compare(few_terms, more_terms, doubled=exact, clamped=may_clamp_a_count(twice))
+        return weighting, coupling(once, twice) if exact else None
 
     def sketch(self, pieces: Sequence[Any]) -> dict[Tensor, Tensor]:
         """A few sums over each gradient. They add up as the gradients do, and take no room."""
@@ -71,8 +73,12 @@ class _Lab:
             folded = flat[: len(flat) - len(flat) % max(1, width)].view(-1, max(1, width)).sum(dim=0)
             sums[parameter] = sums.get(parameter, 0) + folded.to(torch.promote_types(folded.dtype, torch.float32))
 
-        for piece in pieces:
-            with sandbox(job, self._setup, [piece]), WithoutChance(), on_gradient(job.trainable(), take):
+        # State that a forward pass leaves for the next passes from piece to piece, as it would in a step.
+        with sandbox(job, self._setup, pieces), WithoutChance(), on_gradient(job.trainable(), take):
+            rewind, dice = counters(job.model), Snapshot((), job.device, job.own_generators())
+            for piece in pieces:
+                rewind()
+                dice.restore()
                 loss = self._forward(piece)
                 weight = tally.add(loss, lambda piece=piece: job.cutter.rows(piece), piece=len(pieces) > 1)  # type: ignore[misc]
                 if weight:

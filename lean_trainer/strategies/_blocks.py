@@ -1,5 +1,6 @@
 """Finds the blocks worth recomputing, from the calls that the profile saw."""
 
+import math
 from dataclasses import dataclass
 
 from torch import nn
@@ -11,23 +12,27 @@ from lean_trainer._costs.trace import Call
 _COVERAGE = 0.6
 #: A finer partition must be this much leaner to be preferred.
 _WORTH = 0.95
+#: And by this much more if it needs tapes, which cost the host more time.
+_WORTH_TAPING = 0.9
 
 
-def find_blocks(profile: Profile, avoid: frozenset[str]) -> tuple[Block, ...]:
+def find_blocks(profile: Profile, avoid: frozenset[str], *, tapes: bool) -> tuple[Block, ...]:
     """The leanest partition, in the order of the forward pass. Early blocks' memory is held the longest."""
-    finder = _Finder(profile, avoid)
-    limit = finder.interior(profile.trace.root)
     best: tuple[Block, ...] = ()
     best_peak = float("inf")
     seen = set()
-    for _ in range(24):
-        limit /= 1.5
-        blocks = tuple(dict.fromkeys(block for block, size in finder.inside(profile.trace.root, limit) if size))
-        if blocks and blocks not in seen:
-            seen.add(blocks)
-            peak = max(profile.peaks(blocks, 1.0, "freed"))
-            if peak < _WORTH * best_peak:
-                best, best_peak = blocks, peak
+    for taping in (False, True)[: 1 + tapes]:
+        finder = _Finder(profile, avoid, taping)
+        limit = finder.interior(profile.trace.root)
+        best_peak *= _WORTH_TAPING if taping else 1
+        for _ in range(24):
+            limit /= 1.5
+            blocks = tuple(dict.fromkeys(block for block, size in finder.inside(profile.trace.root, limit) if size))
+            if blocks and blocks not in seen:
+                seen.add(blocks)
+                peak = max(profile.peaks(blocks, 1.0, "freed"))
+                if peak < _WORTH * best_peak:
+                    best, best_peak = blocks, peak
     return best
 
 
@@ -35,14 +40,15 @@ def is_plain_sequential(module: nn.Module) -> bool:
     return type(module).forward is nn.Sequential.forward
 
 
-def _span(first: Call, last: Call) -> Span:
-    return Span(first.start, last.end, tuple(first.inputs))
+def _span(call: Call) -> Span:
+    return Span(call.start, call.end, tuple(call.inputs))
 
 
 @dataclass
 class _Finder:
     profile: Profile
     avoid: frozenset[str]
+    taping: bool
 
     def __post_init__(self) -> None:
         self._calls: dict[str, list[Call]] = {}
@@ -55,8 +61,8 @@ class _Finder:
         self._usable[id(call)] = all(below) and not call.lazy and call.name not in self.avoid | self.profile.trace.rerun
         return self._usable[id(call)]
 
-    def interior(self, first: Call, last: Call | None = None) -> float:
-        return self.profile.interior_bytes(_span(first, last or first))
+    def interior(self, call: Call) -> float:
+        return self.profile.interior_bytes(_span(call))
 
     def _cover(self, call: Call, limit: float) -> list[tuple[Block, float]]:
         size = self.interior(call)
@@ -69,46 +75,51 @@ class _Finder:
                 return finer
         block = Block(call.name)
         if block not in self.profile.spans:
-            self.profile.spans[block] = [_span(each, each) for each in self._calls[call.name]]
+            self.profile.spans[block] = [_span(each) for each in self._calls[call.name]]
         return [(block, size)]
 
     def inside(self, call: Call, limit: float) -> list[tuple[Block, float]]:
-        chain = self._is_chain(call)
-        # Layers that save only their input and output give nothing alone, but do in runs.
-        children, found, start = call.children, [], 0
-        while start < len(children):
-            stop = start + 1
-            while stop < len(children) and self._joins(children, start, stop, limit):
-                if not (chain or self._relays(children[stop - 1], children[stop])):
-                    break
-                stop += 1
-            if stop == start + 1:
-                found += self._cover(children[start], limit)
-            elif not chain:
-                block = Block(call.name, relay=tuple(child.name for child in children[start:stop]))
-                self.profile.spans[block] = [_span(children[start], children[stop - 1])]
-                found.append((block, self.interior(children[start], children[stop - 1])))
-            else:
-                block = Block(call.name, (start, stop))
-                chains = [each.children for each in self._calls[call.name]]
-                self.profile.spans[block] = [_span(chain[start], chain[stop - 1]) for chain in chains]
-                found.append((block, self.interior(children[start], children[stop - 1])))
-            start = stop
+        """Layers that save only their input and output give nothing alone, but do in runs."""
+        children = call.children
+        chain = is_plain_sequential(call.module) and self._is_regular(call, list(call.module))  # type: ignore[call-overload]
+        if not (chain or (self.taping and self._is_regular(call, [child.module for child in children]))):
+            return [found for child in children for found in self._cover(child, limit)]
+        # A tape starts and ends at a child that is called nowhere else.
+        calls = len(self._calls[call.name])
+        cuts = [at for at, child in enumerate(children) if chain or len(self._calls[child.name]) == calls]
+        cuts.append(len(children))
+        found = [block for child in children[: cuts[0]] for block in self._cover(child, limit)]
+
+        def size(start: int, stop: int) -> float:
+            if not all(self._usable[id(child)] for child in children[start:stop]):
+                return math.inf
+            return self.profile.interior_bytes(_run(call, start, stop, chain))
+
+        first = 0
+        while first < len(cuts) - 1:
+            last = first + 1
+            while last < len(cuts) - 1 and size(cuts[first], cuts[last + 1]) <= limit:
+                last += 1
+            start, stop, first = cuts[first], cuts[last], last
+            apart = [block for child in children[start:stop] for block in self._cover(child, limit)]
+            together = size(start, stop)
+            if together == math.inf or (
+                stop == start + 1 if chain else together * _COVERAGE <= sum(n for _, n in apart)
+            ):
+                found += apart
+                continue
+            names, until = tuple(c.name for c in children[start:stop]), children[stop].name if children[stop:] else None
+            block = Block(call.name, (start, stop)) if chain else Block(call.name, stretch=names, until=until)
+            self.profile.spans[block] = [_run(each, start, stop, chain) for each in self._calls[call.name]]
+            found.append((block, together))
         return found
 
-    def _is_chain(self, call: Call) -> bool:
-        if not is_plain_sequential(call.module):
-            return False
-        layers = list(call.module)  # type: ignore[call-overload]
-        return all([child.module for child in each.children] == layers for each in self._calls[call.name])
+    def _is_regular(self, call: Call, modules: list[nn.Module]) -> bool:
+        """Whether every call of this module calls just these, in this order."""
+        return all([child.module for child in each.children] == modules for each in self._calls[call.name])
 
-    def _relays(self, before: Call, after: Call) -> bool:
-        """Only single layers, such as a stem's: a module with layers of its own is a block by itself."""
-        return after.follows and all(
-            len(self._calls[call.name]) == 1 and not any(list(child.module.parameters()) for child in call.children)
-            for call in (before, after)
-        )
 
-    def _joins(self, children: list[Call], start: int, index: int, limit: float) -> bool:
-        usable = self._usable[id(children[start])] and self._usable[id(children[index])]
-        return usable and self.interior(children[start], children[index]) <= limit
+def _run(parent: Call, start: int, stop: int, chain: bool) -> Span:
+    children = parent.children
+    end = children[stop - 1].end if chain else children[stop].start if stop < len(children) else parent.end
+    return Span(children[start].start, end, tuple(children[start].inputs))

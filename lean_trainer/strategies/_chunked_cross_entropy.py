@@ -72,11 +72,13 @@ class ChunkedCrossEntropy(torch.autograd.Function):
         return grad_hidden, grad_weight, grad_bias, None, None, None
 
 
-def token_losses(finish: Callable[[Tensor], Tensor], ambient: Ambient, options: dict[str, Any]) -> TokenLosses:
+def token_losses(
+    function: Callable[..., Tensor], finish: Callable[[Tensor], Tensor], ambient: Ambient, options: dict[str, Any]
+) -> TokenLosses:
     """`finish` is what the user's code did to the logits, such as a soft cap."""
 
     def losses(logits: Tensor, target: Tensor) -> Tensor:
         with torch.autocast(logits.device.type, ambient.autocast, enabled=ambient.autocast is not None):
-            return F.cross_entropy(finish(logits), target, reduction="none", **options)
+            return function(finish(logits), target, reduction="none", **options)
 
     return losses

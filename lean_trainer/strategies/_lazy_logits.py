@@ -5,6 +5,7 @@ Rearranging tokens is done to the layer's input instead. Arithmetic on single lo
 """
 
 import functools
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -61,9 +62,17 @@ class Head:
     redeemed: bool = False
 
     def __post_init__(self) -> None:
+        self.promised: list[weakref.ref[LazyLogits]] = []
         self.ambient = Ambient(self.device)
         narrows = self.ambient.autocast is not None and self.weight.dtype is not torch.float64
         self.dtype = self.ambient.autocast if narrows and self.ambient.autocast else self.weight.dtype
+
+    def redeem_all(self) -> None:
+        """Computes each stand-in that is still held, before what it is made from can change."""
+        self.redeemed = True
+        while self.promised:
+            if (lazy := self.promised.pop(0)()) is not None:
+                lazy.promise.redeem()
 
 
 @dataclass
@@ -84,7 +93,6 @@ class _Promise:
 
     def redeem(self) -> Tensor:
         if self.real is None:
-            self.head.redeemed = True
             with self.ambient.entered():
                 self.real = self.make()
         return self.real
@@ -129,7 +137,10 @@ class LazyLogits(Tensor):
 
 
 def _redeemed(value: Any) -> Any:
-    return value.promise.redeem() if isinstance(value, LazyLogits) else value
+    if not isinstance(value, LazyLogits):
+        return value
+    value.promise.head.redeem_all()
+    return value.promise.redeem()
 
 
 def lazy_logits(hidden: Tensor, head: Head, make: Callable[[], Tensor]) -> Tensor:
@@ -141,14 +152,15 @@ def _wrap(promise: _Promise) -> LazyLogits:
     shape[promise.axis] = len(promise.head.weight)
     lazy = _Placeholder.apply(promise.hidden, promise.head.weight, shape, promise.dtype).as_subclass(LazyLogits)
     lazy.promise = promise
+    promise.head.promised.append(weakref.ref(lazy))
     return lazy
 
 
 def _defer(func: Any, name: str, lazy: LazyLogits, args: Any, kwargs: dict[str, Any]) -> Any:
     """The result of `func(lazy, ...)` without the logits, or None if it needs them."""
     promise = lazy.promise
-    if func is F.cross_entropy:
-        return _cross_entropy(promise, *args, **kwargs)
+    if func is F.cross_entropy or func is F.nll_loss:
+        return _loss(func, promise, *args, **kwargs)
     if name == "argmax":
         return _argmax(promise, *args, **kwargs)
     if any(isinstance(value, LazyLogits) for value in (*args, *kwargs.values())):
@@ -176,6 +188,12 @@ def _defer(func: Any, name: str, lazy: LazyLogits, args: Any, kwargs: dict[str, 
         if hidden.ndim < 2 or not hidden.numel():
             return None
         changes = {"hidden": hidden, "axis": hidden.ndim - 1}
+    elif name == "log_softmax":
+        axis = args[0] if args else kwargs.get("dim")
+        if axis is None or axis % hidden.ndim != promise.axis or len(args) > 1 or kwargs.get("dtype") is not None:
+            return None
+        step = functools.partial(torch.log_softmax, dim=-1)
+        changes = {"steps": (*promise.steps, step), "dtype": step(blank((1, 1))).dtype}
     elif name == "detach":
         changes = {"detached": True}
     elif name in _ELEMENTWISE or name in _ARITHMETIC:
@@ -207,23 +225,25 @@ def _spares_last_axis(key: Any, ndim: int) -> bool:
     return sum(item is not Ellipsis for item in items) + sum(mask.ndim - 1 for mask in masks) < ndim
 
 
-def _cross_entropy(
+def _loss(
+    function: Callable[..., Tensor],
     promise: _Promise,
     target: Tensor,
     weight: Tensor | None = None,
     ignore_index: int = -100,
     reduction: str = "mean",
-    label_smoothing: float = 0.0,
-    **legacy: Any,
+    size_average: Any = None,
+    reduce: Any = None,
+    **smoothing: float,
 ) -> Tensor | None:
     head, shape = promise.head, promise.hidden.shape
-    usual = reduction in ("mean", "sum", "none") and all(value is None for value in legacy.values())
+    usual = reduction in ("mean", "sum", "none") and size_average is None and reduce is None
     if not usual or promise.detached or promise.axis != 1 or target.shape != (shape[0], *shape[2:]):
         return None
     head.note_use()
     labels = target.reshape(-1)
-    options = {"weight": weight, "ignore_index": ignore_index, "label_smoothing": label_smoothing}
-    each = token_losses(promise.finish, Ambient(head.device), options)
+    options = {"weight": weight, "ignore_index": ignore_index, **smoothing}
+    each = token_losses(function, promise.finish, Ambient(head.device), options)
     losses: Tensor = ChunkedCrossEntropy.apply(promise.tokens(), head.weight, head.bias, labels, head.dtype, each)
     if reduction == "none":
         return losses.view(target.shape)

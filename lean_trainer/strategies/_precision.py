@@ -16,6 +16,8 @@ from lean_trainer.strategies.base import Setup, Situation, Strategy
 
 # A 16-bit sigmoid saturates, and BCE's gradient with it.
 _NEED_FP32 = {F.binary_cross_entropy, torch.sigmoid, Tensor.sigmoid, F.sigmoid}
+_FEW_COORDINATES = 4
+_PRODUCTS = {torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm, Tensor.mm, torch.bmm, Tensor.bmm, torch.einsum}
 
 
 def native_dtype(device: torch.device) -> torch.dtype:
@@ -47,7 +49,7 @@ class Precision(Strategy):
 
     def describe(self) -> str:
         text = {torch.float16: "fp16 with a dynamic loss scale", torch.bfloat16: "bf16", None: "16 bits"}[self.dtype]
-        return text + ("; fp32 where an operator refuses 16 bits" if self._careful else "")
+        return text + ("; fp32 where 16 bits will not do" if self._careful else "")
 
     def _arithmetic(self) -> torch.dtype | None:
         return self.dtype
@@ -65,17 +67,36 @@ class Precision(Strategy):
         if self._careful:
             setup.forward_contexts.append(functools.partial(_Fp32WhereNeeded, setup.device.type))
             setup._before_backward.append(functools.partial(_autocast_custom_backwards, setup.device.type, dtype))
+        elif setup.trial:
+            setup.forward_contexts.append(functools.partial(_RefusesToRoundData, setup.device.type))
         return dtype
 
 
-class _Fp32WhereNeeded(TorchFunctionMode):
+class _Watcher(TorchFunctionMode):
     def __init__(self, device_type: str) -> None:
         super().__init__()
         self._device_type = device_type
 
+    def _multiplies_data(self, func: Callable[..., Any], args: Any) -> bool:
+        """Whether autocast is about to round an outer product without weights, such as positions by frequencies."""
+        if func not in _PRODUCTS or not torch.is_autocast_enabled(self._device_type):
+            return False
+        operands = list(tensors_in(args))
+        plain = all(t.dtype is torch.float32 and not t.requires_grad for t in operands)
+        return plain and any(t.ndim < 2 or min(t.shape[-2:]) <= _FEW_COORDINATES for t in operands)
+
+
+class _RefusesToRoundData(_Watcher):
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._multiplies_data(func, args):
+            raise RuntimeError("16 bits would round the model's input")
+        return func(*args, **(kwargs or {}))
+
+
+class _Fp32WhereNeeded(_Watcher):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func not in _NEED_FP32:
+        if func not in _NEED_FP32 and not self._multiplies_data(func, args):
             try:
                 return func(*args, **kwargs)
             except RuntimeError as error:

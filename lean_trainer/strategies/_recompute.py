@@ -5,7 +5,8 @@ buffers, caches and other generators, and may write to them and to its input.
 """
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,21 +31,35 @@ class InputChanged(Unsuitable):
     position = 0
 
 
+class TapeFailed(Unsuitable):
+    """A taped stretch did something that the tape does not hold, such as call a custom function."""
+
+
 @dataclass
 class Recomputer:
     device: torch.device
     written: dict[int, Any]
-    #: In a trial, each block's second forward runs to its end and is compared with the first.
-    checking: bool
+    #: Whether each block's second forward now runs to its end and is compared with the first.
+    checking: Callable[[], bool]
     copy_inputs: frozenset[int]
     switch: Switch = field(default_factory=Switch)
-    _frames: "weakref.WeakSet[_Frame]" = field(default_factory=weakref.WeakSet)
+    _frames: "weakref.WeakSet[Frame]" = field(default_factory=weakref.WeakSet)
+
+    @contextmanager
+    def forward_pass(self) -> Iterator[None]:
+        self.release()
+        with self.switch.set():
+            yield
 
     def release(self) -> None:
         """A cache among a block's inputs leads back to its frame through the graph, where no collector looks."""
         for frame in list(self._frames):
             vars(frame).clear()
         self._frames.clear()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of a patched model gets a recomputer that is never switched on."""
+        return Recomputer, (self.device, {}, bool, frozenset())
 
     def run(
         self,
@@ -56,44 +71,17 @@ class Recomputer:
     ) -> Any:
         if not (self.switch.on and torch.is_grad_enabled()):
             return function(*args, **kwargs)
-        frame = _Frame(self, names, modules, function, (args, kwargs))
-        self._frames.add(frame)
-        with self.switch.set(False), torch.autograd.graph.saved_tensors_hooks(frame.pack, _unpack):
+        frame = Frame(self, names, modules, function, (args, kwargs))
+        with frame.recording():
             output = function(*args, **kwargs)
         frame.finish(output)
-        return output
-
-
-class Relay:
-    """Recomputes as one block several layers that their parent calls in a row."""
-
-    def __init__(self, owner: Recomputer, names: tuple[str, ...], modules: Sequence[nn.Module]) -> None:
-        self._owner, self._names, self._modules = owner, names, modules
-        self._open: tuple[weakref.ref[_Frame], weakref.ref[Tensor]] | None = None
-
-    def run(self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        owner, before, self._open = self._owner, self._open, None
-        frame = None
-        if owner.switch.on and torch.is_grad_enabled():
-            if module is self._modules[0]:
-                frame = _Frame(owner, self._names, self._modules, forward, (args, kwargs))
-                owner._frames.add(frame)
-            elif before and len(args) == 1 and not kwargs and args[0] is before[1]() and (frame := before[0]()):
-                frame.extend(forward)
-        if frame is None:
-            return forward(*args, **kwargs)
-        with owner.switch.set(False), torch.autograd.graph.saved_tensors_hooks(frame.pack, _unpack):
-            output = forward(*args, **kwargs)
-        frame.finish(output)
-        if isinstance(output, Tensor):
-            self._open = weakref.ref(frame), weakref.ref(output)
         return output
 
 
 class _Handle:
     __slots__ = ("__weakref__", "frame", "outline", "tensor")
 
-    def __init__(self, frame: "_Frame", tensor: Tensor) -> None:
+    def __init__(self, frame: "Frame", tensor: Tensor) -> None:
         self.frame = frame
         self.outline = _outline(tensor)
         self.tensor: Tensor | None = None
@@ -111,7 +99,7 @@ def _unpack(handle: _Handle) -> Tensor:
     return tensor
 
 
-class _Frame:
+class Frame:
     def __init__(
         self,
         owner: Recomputer,
@@ -119,10 +107,14 @@ class _Frame:
         modules: Sequence[nn.Module],
         function: Callable[..., Any],
         inputs: Any,
+        *,
+        taped: bool = False,
     ) -> None:
+        owner._frames.add(self)
+        self._checking, self._taped = owner.checking(), taped
         self._owner, self._names, self._function = owner, names, function
         self._inputs = _with_copies(inputs, owner.copy_inputs)
-        self._versions = self._read_versions()
+        self._versions: Sequence[int | None] = self._read_versions()
         self._past = Snapshot([*modules, self._inputs], owner.device, owner.written)
         self._parameters = [p for module in modules for p in module.parameters()]
         self._trainable = [p.requires_grad for p in self._parameters]
@@ -133,22 +125,28 @@ class _Frame:
     def _read_versions(self) -> list[int]:
         return [_torch.version(tensor) for tensor in tensors_in(self._inputs)]
 
-    def pack(self, tensor: Tensor) -> _Handle:
+    def _pack(self, tensor: Tensor) -> _Handle:
         handle = _Handle(self, tensor)
         self._handles.append(weakref.ref(handle))
         return handle
 
-    def extend(self, after: Callable[[Any], Any]) -> None:
-        before = self._function
-        self._function = lambda *args, **kwargs: after(before(*args, **kwargs))
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        with self._owner.switch.set(False), torch.autograd.graph.saved_tensors_hooks(self._pack, _unpack):
+            yield
+
+    def take_inputs(self, inputs: Sequence[Tensor], versions: Sequence[int]) -> None:
+        """For a tape, whose inputs are known only at its end. The snapshot looks after its buffers."""
+        self._inputs = (tuple(inputs), {})
+        self._versions = [None if self._past.has_copy_of(t) else mark for t, mark in zip(inputs, versions, strict=True)]
 
     def finish(self, output: Any) -> None:
-        if self._owner.checking:
+        if self._checking:
             self._samples = _sample(output)
 
     def recompute(self) -> None:
         for position, (now, then) in enumerate(zip(self._read_versions(), self._versions, strict=False)):
-            if now != then:
+            if then not in (now, None):
                 error = InputChanged(NAME, "its input is changed in place", modules=self._names)
                 error.position = position
                 raise error
@@ -162,7 +160,7 @@ class _Frame:
                 if handle.outline != _outline(tensor):
                     raise self._refusal("its second forward pass has other shapes than its first")
                 handle.tensor = tensor.detach()
-            if not remaining and not self._owner.checking:
+            if not remaining and not self._checking:
                 raise _Enough
 
         trainable_now = [p.requires_grad for p in self._parameters]
@@ -176,14 +174,14 @@ class _Frame:
             return
         finally:
             _set_trainable(self._parameters, trainable_now)
-        if remaining or not _agree(self._samples, _sample(output)):
+        if remaining or (self._checking and not _agree(self._samples, _sample(output))):
             raise self._refusal("its second forward pass differs from its first")
 
     def _refuse_backward(self, _: Any) -> Tensor:
         raise self._refusal("it differentiates inside its own forward pass")
 
     def _refusal(self, reason: str) -> Unsuitable:
-        return Unsuitable(NAME, reason, modules=self._names)
+        return (TapeFailed if self._taped else Unsuitable)(NAME, reason, modules=self._names)
 
 
 def _outline(tensor: Tensor) -> Any:

@@ -45,6 +45,8 @@ class Setup:
     forward_contexts: list[Callable[[], AbstractContextManager[Any]]] = field(default_factory=list)
 
     _before_backward: list[Callable[[Sequence[Tensor]], None]] = field(default_factory=list)
+    #: True in trials and in updates 2, 3, 5, 9 and so on, where a check that was passed once is made again.
+    _audited: bool = False
     _narrowed: dict[Tensor, torch.dtype] = field(default_factory=dict)
     _compute_dtype: torch.dtype | None = None
     _initial_scale: float | None = None

@@ -13,8 +13,9 @@ from lean_trainer._costs.profile import Block
 from lean_trainer._errors import Unsuitable
 from lean_trainer._patching import patched
 from lean_trainer.strategies._blocks import find_blocks
-from lean_trainer.strategies._recompute import NAME, InputChanged, Recomputer, Relay
+from lean_trainer.strategies._recompute import NAME, InputChanged, Recomputer, TapeFailed
 from lean_trainer.strategies._registry import register
+from lean_trainer.strategies._stretches import Stretches
 from lean_trainer.strategies.base import Setup, Situation, Strategy
 
 _MOST_OPTIONS = 48
@@ -33,11 +34,12 @@ class Checkpointing(Strategy):
         self._found = 0
         self._avoid: frozenset[str] = frozenset()
         self._copy_inputs: frozenset[int] = frozenset()
+        self._tapes = True
         self._failure = ""
 
     def options(self, situation: Situation) -> Sequence[Strategy]:
         profile = situation._basis.profile
-        blocks = find_blocks(profile, self._avoid)
+        blocks = find_blocks(profile, self._avoid, tapes=self._tapes)
         if not blocks:
             own = "the model already recomputes its blocks" if profile.trace.rerun else ""
             raise Unsuitable(self.name, self._failure or own or "no submodule keeps more than its input and output")
@@ -61,33 +63,42 @@ class Checkpointing(Strategy):
     def _amended(self, error: Exception, *, required: bool) -> Strategy | None:
         if not isinstance(error, Unsuitable) or self._avoid.issuperset(error.modules):
             return None
+        if isinstance(error, TapeFailed) and self._tapes:
+            return self._with(_tapes=False)
         if isinstance(error, InputChanged) and error.position not in self._copy_inputs:
             return self._with(_copy_inputs=self._copy_inputs | {error.position})
         return self._with(_avoid=self._avoid.union(error.modules), _failure=f"{error.modules[0]}: {error.reason}")
 
     @contextmanager
     def apply(self, setup: Setup) -> Iterator[None]:
-        recomputer = Recomputer(setup.device, setup._findings.written, setup.trial, self._copy_inputs)
-        setup.forward_contexts.append(recomputer.switch.set)
-        runs: dict[str, dict[int, int]] = {}
-        names = {module: name for name, module in setup.model.named_modules()}
+        model = setup.model
+        recomputer = Recomputer(setup.device, setup._findings.written, lambda: setup._audited, self._copy_inputs)
+        setup.forward_contexts.append(recomputer.forward_pass)
+        names = {module: name for name, module in model.named_modules()}
+        by_module = {name: [b for b in self._blocks if b.module == name] for name in {b.module for b in self._blocks}}
         with ExitStack() as stack:
             stack.callback(recomputer.release)
-            for block in self._blocks:
-                if block.relay:
-                    layers = [setup.model.get_submodule(name) for name in block.relay]
-                    relay = Relay(recomputer, block.relay, layers)
-                    for layer in layers:
-                        stack.enter_context(patched(layer, Relay.run, relay))
-                elif block.children is None:
-                    module = setup.model.get_submodule(block.module)
-                    stack.enter_context(patched(module, _whole, recomputer, block.module))
-                else:
-                    runs.setdefault(block.module, {})[block.children[0]] = block.children[1]
-            for name, stops in runs.items():
-                stack.enter_context(patched(setup.model.get_submodule(name), _in_runs, recomputer, names, stops))
-            stack.enter_context(_without_generation_cache(setup.model))
+            stack.enter_context(_without_generation_cache(model))
+            for name, blocks in by_module.items():
+                if Block(name) in blocks:
+                    stack.enter_context(patched(model.get_submodule(name), _whole, recomputer, name))
+                elif stops := dict(block.children for block in blocks if block.children):
+                    stack.enter_context(patched(model.get_submodule(name), _in_runs, recomputer, names, stops))
+            for name, blocks in by_module.items():  # Last, so that a stretch ends before the next block begins.
+                if taped := [block for block in blocks if block.stretch]:
+                    stack.enter_context(_in_stretches(recomputer, model, name, taped))
             yield
+
+
+@contextmanager
+def _in_stretches(recomputer: Recomputer, model: nn.Module, parent: str, blocks: list[Block]) -> Iterator[None]:
+    find = model.get_submodule
+    stretches = Stretches(recomputer, {find(b.stretch[0]): {name: find(name) for name in b.stretch} for b in blocks})
+    with ExitStack() as stack:
+        stack.enter_context(patched(find(parent), Stretches.parent, stretches))
+        for name in {name for block in blocks for name in (block.stretch[0], block.until) if name}:
+            stack.enter_context(patched(find(name), Stretches.border, stretches))
+        yield
 
 
 def _whole(

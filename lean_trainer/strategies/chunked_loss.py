@@ -67,12 +67,18 @@ class _Idle(ChunkedLoss):
 class _State:
     switch: Switch = field(default_factory=Switch)
     chunked: bool = False
+    heads: list[Head] = field(default_factory=list)
 
     @contextmanager
     def forward(self, *, checking: bool) -> Iterator[None]:
         self.chunked = False
-        with self.switch.set():
-            yield
+        try:
+            with self.switch.set():
+                yield
+            for head in self.heads:  # Logits that were kept for a hook must not be made from updated weights.
+                head.redeem_all()
+        finally:
+            self.heads.clear()
         if checking and not self.chunked:
             raise Unsuitable(NAME, "the output layer does not lead straight to cross_entropy")
 
@@ -89,4 +95,5 @@ def _promise(state: _State, module: nn.Linear, forward: Callable[..., Tensor], /
     ordinary = type(input) is Tensor and input.ndim > 1 and input.numel() and not input.is_nested
     if not (state.switch.on and torch.is_grad_enabled() and ordinary):
         return forward(input)
-    return lazy_logits(input, Head(module.weight, module.bias, input.device, state.note_use), lambda: forward(input))
+    state.heads.append(Head(module.weight, module.bias, input.device, state.note_use))
+    return lazy_logits(input, state.heads[-1], lambda: forward(input))

@@ -17,6 +17,7 @@ from lean_trainer.strategies.base import Setup, Situation, Strategy
 
 # Their weights are tiny, and their kernels take 16-bit input with fp32 weights on every device.
 _NORMS = (_torch.NormWithStatistics, nn.LayerNorm, nn.GroupNorm)
+_SMALL = 1 << 14
 
 
 @register
@@ -87,7 +88,9 @@ class Half(Precision):
                 patches.enter_context(patched(model, _with_autocast, device_type, dtype))
             for parameter in model.parameters():
                 castable = parameter.dtype is torch.float32 or parameter.dtype in SIXTEEN_BITS
-                if castable and parameter not in wide:
+                # A small frozen tensor may be a table of frequencies, and one that is written to has no master bits.
+                delicate = not parameter.requires_grad and (parameter.ndim < 2 or parameter.numel() < _SMALL)
+                if castable and not (parameter in wide or delicate or id(parameter) in setup._findings.written):
                     setup._narrowed[parameter] = dtype
             yield
 
