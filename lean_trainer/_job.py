@@ -1,6 +1,7 @@
 """What is being trained, where, and what has been learnt about it so far."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -40,6 +41,8 @@ class Findings:
     arrival: dict[Tensor, int] = field(default_factory=dict)
     weighting: Weighting | None = None
     smallest_piece: int = 1
+    #: A gradient has been non-finite under a finite loss, so it must be measured before it is used.
+    wild_gradients: bool = False
 
 
 class Job:
@@ -75,6 +78,8 @@ class Job:
         self.attributes: dict[str, Any] = {}
         self.loss_scale: LossScale | None = None
         self.updates = 0
+        self.busy = False
+        self._offered: set[Tensor] = set()
         #: Serves `Trainer.grad` during a forward pass.
         self.differentiate: Callable[..., tuple[Tensor, ...]] | None = None
         self._make_optimizer = make_optimizer
@@ -118,7 +123,24 @@ class Job:
                     f"Expected a torch.optim.Optimizer from optimizer= or configure_optimizer, got {built!r}."
                 )
             self._optimizers[replacement] = built
+            self._offered = set(self.model.parameters())
         return self._optimizers[replacement]
+
+    def adopt_new_parameters(self) -> None:
+        """Sees to layers that were added to the model after the optimizer was built."""
+        new = [p for p in self.model.parameters() if p not in self._offered and p.is_floating_point()]
+        if not (new and self._optimizers):
+            return
+        self._offered.update(new)
+        if not self.updates:
+            self._optimizers.clear()
+            self._facts.clear()
+            self.weights.include(())
+        elif self.named_optimizer:
+            group = self.optimizer().param_groups[0]
+            self.optimizer().add_param_group({**group, "params": new})
+        elif not set(new) <= set(parameters_of(self.optimizer())):
+            warnings.warn("The model has new parameters that your optimizer lacks. They will not train.", stacklevel=5)
 
     def optimizer_facts(self, replacement: Replacement | None = None) -> probe.OptimizerFacts:
         optimizer = self.optimizer(replacement)

@@ -1,6 +1,7 @@
 """Keeps watch over the steps: picks a plan for each batch, and finds a leaner one when it fails."""
 
 import gc
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -78,7 +79,6 @@ class Runner:
     def step(self, batches: Sequence[Any]) -> Outcome:
         size = Size.of(list(batches))
         need = _Need("the model or the kind of batch has changed", preferred=self._given)
-        self._given = None
         for retries in range(_MOST_RETRIES):
             entry = self._entry_for(batches, size, need)
             step = None
@@ -95,6 +95,7 @@ class Runner:
                 need = self._learn(error, entry, size, retries)
             else:
                 entry.note_fit(size)
+                self._confess_overrun()
                 if outcome.skipped is None:
                     self._job.updates += 1
                     self._planner.commit(entry.plan)
@@ -127,6 +128,14 @@ class Runner:
         self._job.findings.double_backward = True
         return _Need("the loss now differentiates itself")
 
+    def _confess_overrun(self) -> None:
+        """On the CPU an update is counted and never interrupted, so an unforeseen one can pass the budget."""
+        meter = self._job.meter
+        if meter.peak > meter.budget and self._job.device.type == "cpu":
+            warnings.warn(
+                "The optimizer took more memory than its measurement foretold, and passed the budget.", stacklevel=4
+            )
+
     def _larger_batch(self) -> _Need:
         return _Need("a larger batch", Leaner(int(_LEANER * self._job.meter.room)))
 
@@ -150,7 +159,7 @@ class Runner:
                 return entry
             entry.failed.append(size)
             return self._entry_for(batches, size, self._larger_batch())
-        is_small = 2 * size.elements <= entry.planned_for.elements and entry.plan._strained
+        is_small = 2 * size.elements <= entry.planned_for.elements and entry.plan._strained and not self._given
         entry.small_batches += is_small and entry is entries[0]
         if entry.small_batches == _SMALL_BATCHES:
             entry.small_batches += 1

@@ -14,14 +14,20 @@ from lean_trainer._optim.weights import HOST
 @contextmanager
 def session(job: Job, *, training: bool) -> Iterator[None]:
     """After training the model stays on the device if it fits there. Otherwise it goes where it came from."""
+    if job.busy:
+        raise RuntimeError("fit, plan and verify cannot be called from a hook. Call them before or after fit.")
+    job.weights.forget_overwritten()
+    job.adopt_new_parameters()
     parameters = job.weights.parameters()
     grads = {} if training else {p: p.grad for p in parameters if p.grad is not None}
     updates = job.updates
     gradients.clear(parameters)
     with job.meter.session(), _train_mode(job.model):
         try:
+            job.busy = True
             yield
         finally:
+            job.busy = False
             _hand_back(job, trained=job.updates > updates)
             for parameter, grad in grads.items():
                 parameter.grad = grad

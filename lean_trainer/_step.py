@@ -96,7 +96,7 @@ class Step:
             raise
         finally:
             gradients.clear(self._everything)
-            self.updater.forget()
+            self.updater.end()
             if _versions(batches) != marks:
                 self.spoilt = job.findings.copies_batch = True
         if not math.isfinite(outcome.loss):
@@ -216,7 +216,7 @@ class Step:
     def _update_in_backward(self, batch: Any, past: Snapshot) -> Outcome:
         job = self._job
         factor = 1.0
-        for measuring in (True, False) if self.clip_norm is not None else (False,):
+        for measuring in (True, False) if self.clip_norm is not None or job.findings.wild_gradients else (False,):
             marks = _versions([batch])
             loss = self._loss(batch)
             # Waits for the device: after this point, a bad loss could no longer be skipped.
@@ -234,9 +234,10 @@ class Step:
                 past.restore()
         finite = in_backward.backward_and_update(loss.value, self.updater, job.meter, factor, checking=self.setup.trial)
         if not finite and not self.setup.trial:
+            job.findings.wild_gradients = True
             warnings.warn(
                 "The loss was finite but a gradient was not. The update inside backward had begun, so it went "
-                "on with zeros for those entries. With clip_norm=, such a step is skipped whole.",
+                "on with zeros for those entries. From now on, such a step is skipped whole.",
                 stacklevel=2,
             )
         return outcome

@@ -253,8 +253,7 @@ class Trainer:
     @contextmanager
     def __planned(self, batch: Any) -> Iterator[Plan]:
         self.__connect_gradient_hook()
-        self.__objective.decide(batch)
-        with session(self.__job, training=False):
+        with session(self.__job, training=False), self.__objective.for_now(batch):
             yield self.__with_loss_note(self.__planner.plan([batch]))
 
     def __fire(self, hook: str) -> None:

@@ -181,3 +181,22 @@ def test_a_loaders_fresh_batches_count_and_do_not_pile_up():
     recorded, result = peak_of(lambda: Trainer(model, "500kB").fit(stream(), steps=3), model)
     assert result.peak_bytes == pytest.approx(recorded, rel=0.03)
     assert recorded <= 500_000
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw", "sgdp", "lookahead", "adahessian"])
+def test_the_minimum_holds_for_conversions_odd_optimizers_and_a_second_fit(optimizer, dtype):
+    model, batches = flat(depth=2).to(dtype), values(count=6)
+    with pytest.raises(BudgetError) as refusal:
+        Trainer(model, "2kB", optimizer=optimizer).fit(batches)
+    trainer = Trainer(model, refusal.value.minimum_bytes, optimizer=optimizer)
+    assert max(trainer.fit(batches).peak_bytes for _ in range(2)) <= trainer.budget
+
+
+def test_a_given_plan_outlasts_smaller_batches_and_replaces_no_optimizer():
+    model = tower()
+    plan = Trainer(model, "700kB").plan(classes()[0])
+    assert Trainer(model, "700kB").fit([*classes(), *classes(16, count=6)], plan=plan).plan == plan
+    plan = Trainer(model, strategies=["stateless_optimizer"]).plan(classes()[0])
+    with pytest.raises(ValueError, match="replace the optimizer"):
+        Trainer(model, optimizer="adam").fit(classes(), plan=plan)

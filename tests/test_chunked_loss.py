@@ -49,6 +49,12 @@ def changed_in_place(z, y):
     return F.cross_entropy(view, y.flatten())
 
 
+def copied_and_then_changed(z, y):
+    halved = z / 2
+    z[..., :256] = 0
+    return flat_loss(halved, y)
+
+
 CHUNKED = {
     "sum": lambda z, y: flat_loss(z, y, reduction="sum") / 100,
     "none": lambda z, y: (flat_loss(z, y, reduction="none").view(y.shape) * torch.arange(24)).mean(),
@@ -57,10 +63,12 @@ CHUNKED = {
     "shifted": lambda z, y: flat_loss(z[..., :-1, :].contiguous(), y[:, 1:]),
     "selected": lambda z, y: F.cross_entropy(z[y >= 0], y[y >= 0]),
     "capped and biased": lambda z, y: flat_loss(3 * (z / 3).tanh() + torch.linspace(0, 1, 512), y),
+    "log_softmax and nll": lambda z, y: F.nll_loss(F.log_softmax(z, dim=-1).flatten(0, 1), y.flatten()),
     "with accuracy": lambda z, y: {"loss": flat_loss(z, y), "accuracy": (z.argmax(-1) == y).float().mean()},
 }
 WHOLE = {
     "z-loss": lambda z, y: flat_loss(z, y) + 0.1 * z.logsumexp(-1).square().mean(),
+    "copied and then changed": copied_and_then_changed,
     "in place": changed_in_place,
     "custom function": lambda z, y: flat_loss(Doubled.apply(z), y),
     "soft targets": lambda z, y: F.cross_entropy(z.flatten(0, 1), torch.full((y.numel(), 512), 1 / 512)),
@@ -78,3 +86,17 @@ def test_uses_of_the_logits(kind):
     batches[1][1][:, 10:] = -100
     run = compare(tower(1, outputs=512), batches, loss=loss, strategies=["chunked_loss"], tolerance=1e-4)
     assert (run.share < 0.5) == (kind in CHUNKED)
+
+
+def test_logits_that_are_kept_for_a_hook_are_those_of_the_forward_pass():
+    class Keeps(Trainer):
+        def compute_loss(self, batch):
+            logits = self.model(batch[0])
+            self.logits = logits.detach()
+            return F.cross_entropy(logits, batch[1])
+
+    model, batches = tower(1), classes(count=1)
+    expected = model(batches[0][0])
+    trainer = Keeps(model, lr=0.1, strategies=["chunked_loss"])
+    trainer.fit(batches)
+    assert torch.equal(trainer.logits, expected)

@@ -14,6 +14,7 @@ from support import (
     compare,
     drift,
     plain_loop,
+    sgd,
     tower,
     with_loss,
 )
@@ -217,3 +218,37 @@ def test_after_an_overflow_the_schedule_waits_and_the_skip_is_logged(fused, caps
     trainer.fit([(torch.tensor([[x]]),) for x in (1.0, 1.0, 100.0, 1.0)])
     assert (model.weight.item(), trainer.state.skipped) == (-1.75, 1)
     assert "Step 3 skipped: fp16 overflow; the loss scale is now 512" in capsys.readouterr().out
+
+
+class Projected(nn.Module):
+    def __init__(self, frequencies):
+        super().__init__()
+        self.register_buffer("frequencies", frequencies)
+        self.tower = tower(1)
+
+    def forward(self, x):
+        return self.tower((x @ self.frequencies).sin())
+
+
+@pytest.mark.usefixtures("each_device")
+@pytest.mark.parametrize("name", ["autocast", "half"])
+def test_a_timestep_is_not_rounded_on_its_way_through_a_product(name):
+    start, batches = Projected(torch.rand(1, 8)), [(1000 * torch.rand(256, 1), y) for _, y in classes()]
+    model, reference = copy.deepcopy(start), copy.deepcopy(start)
+    plain_loop(reference, batches)
+    Trainer(model, optimizer=sgd, strategies=[name]).fit(batches)
+    assert drift(model, reference, start) < 0.02
+
+
+def test_buffers_of_a_16_bit_model_are_widened_with_it_and_handed_back():
+    model = Projected(torch.rand(8, 8)).bfloat16()
+    assert Trainer(model, fidelity="exact").fit([(x.bfloat16(), y) for x, y in classes()]).plan.strategies == ()
+    assert model.frequencies.dtype is torch.bfloat16
+
+
+def test_master_bits_do_not_outlive_a_load():
+    model, batches = tower(1).bfloat16(), classes()
+    initial, trainer = copy.deepcopy(model.state_dict()), Trainer(model, strategies=["half"], lr=1e-3)
+    first = trainer.fit(batches).losses[0]
+    model.load_state_dict(initial)
+    assert trainer.fit(batches).losses[0] == first

@@ -205,3 +205,58 @@ def test_a_weight_that_is_read_after_its_gradient_is_not_stepped_inside_backward
 
     with pytest.raises(ValueError, match="reads a weight after"):
         Trainer(Reads(), strategies=["step_in_backward"]).fit(values())
+
+
+class Functional(nn.Module):
+    """Its blocks are lines of code, and one layer is shared between them."""
+
+    def __init__(self, line):
+        super().__init__()
+        self.first, self.last, self.line = nn.Linear(8, 16), nn.Linear(16, 4), line
+        self.layers = nn.ModuleList(nn.Linear(16, 16) for _ in range(24))
+        self.norms = nn.ModuleList(nn.BatchNorm1d(16) for _ in range(24))
+        self.shared = nn.Dropout(0.1)
+
+    def forward(self, x):
+        x = self.first(x)
+        for layer, norm in zip(self.layers, self.norms, strict=True):
+            x = self.line(self, x, layer, norm)
+        return self.last(x)
+
+
+def in_place(model, x, layer, norm):
+    y = norm(layer(x))
+    y[:, 0] = 1
+    y += x
+    return F.relu(y, inplace=True)
+
+
+LINES = {
+    "dropout": lambda model, x, layer, norm: x + F.dropout(F.gelu(layer(x)), 0.2),
+    "batchnorm": lambda model, x, layer, norm: model.shared(F.silu(norm(layer(x)))),
+    "in place": in_place,
+}
+
+
+@pytest.mark.parametrize("kind", LINES)
+def test_functional_code_between_layers_is_recomputed(kind):
+    run = compare(Functional(LINES[kind]), classes(1024), share=0.5, exclude=["microbatch"], tolerance=1e-6)
+    assert "checkpointing" in run.names
+
+
+def test_a_switch_outside_the_model_is_found_although_its_branch_starts_at_zero():
+    active = ["a"]
+
+    class Switched(Adapted):
+        def __init__(self, width):
+            super().__init__(width)
+            for adapter in self.adapters.values():
+                adapter[1].weight.data.zero_(), adapter[1].bias.data.zero_()
+
+        def forward(self, x):
+            return self.base(x + self.adapters[active[0]](x))
+
+    def loss(model, batch):
+        return sum(default_loss(model, batch) for active[0] in "ab")
+
+    compare(tower(4, block=Switched), classes(), loss=loss, strategies=["checkpointing"], tolerance=1e-6)

@@ -3,6 +3,7 @@
 import copy
 import gc
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -222,3 +223,63 @@ def test_a_layer_unfrozen_in_the_second_epoch(strategies):
     )
     assert drift(model, reference, start) < TOLERANCE[result.plan.fidelity]
     assert result.peak_bytes <= 700_000
+
+
+@pytest.mark.parametrize("share", [None, 0.6])
+def test_a_teacher_whose_storage_is_rebound_in_the_forward_pass(share):
+    def loss(model, batch):
+        for student, teacher in zip(model[0].parameters(), model[1].parameters(), strict=True):
+            teacher.data = 0.9 * teacher.data + 0.1 * student.data
+        return F.mse_loss(model[0](batch[0]), model[1](batch[0]))
+
+    compare(
+        nn.ModuleList([tower(), tower().requires_grad_(False)]), classes(512), loss=loss, share=share, tolerance=1e-6
+    )
+
+
+def test_trials_leave_a_subclasss_generator_and_a_batchs_arrays_alone():
+    class Augments(Trainer):
+        def compute_loss(self, batch):
+            batch[0][:] += self.generator.random()
+            return self.model(torch.from_numpy(batch[0])).mean()
+
+    model, x = nn.Linear(8, 1), np.zeros((4, 8), dtype=np.float32)
+    expected = model(torch.full((8,), np.random.default_rng(0).random())).item()
+    trainer = Augments(model)
+    trainer.generator = np.random.default_rng(0)
+    assert trainer.fit([(x,)]).losses == [pytest.approx(expected)]
+
+
+def test_a_large_buffer_that_is_first_written_late_stops_a_recomputing_run_once():
+    class Bank(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("bank", torch.zeros(20_000))
+            self.active = False
+
+        def forward(self, x):
+            if self.active:
+                self.bank.add_(1)
+            return x
+
+    class Activates(Trainer):
+        def on_step_end(self):
+            self.model[1].middle.active = True
+
+    model = tower()
+    model[1].middle = Bank()
+    trainer = Activates(model, strategies=["checkpointing"])
+    with pytest.raises(RuntimeError, match="Call fit again"):
+        trainer.fit(classes())
+    model[1].middle.bank.zero_()
+    trainer.fit(classes())
+    assert model[1].middle.bank[0] == 3
+
+
+def test_gradients_that_stay_non_finite_stop_a_run_that_updates_inside_backward():
+    trainer = Trainer(
+        tower(1), loss=lambda z, y: F.cross_entropy(z, y) + (0 * z).abs().sqrt().sum(), strategies=["step_in_backward"]
+    )
+    with pytest.warns(UserWarning), pytest.raises(FloatingPointError):
+        trainer.fit(classes(count=6))
+    assert all(parameter.isfinite().all() for parameter in trainer.model.parameters())

@@ -84,6 +84,7 @@ COUPLED = {
     "dice": lambda z, y: 1 - (z.sigmoid() * y[:, None]).sum() / (z.sigmoid().sum() + y.sum()),
     "balanced by the batch": lambda z, y: (per_row(z, y) / torch.bincount(y, minlength=4)[y]).mean(),
     "a mean and a sum": lambda z, y: F.cross_entropy(z, y) + 1e-6 * z.square().sum(),
+    "over a maximum on the host": lambda z, y: (per_row(z, y) / (y + 1).max().item()).mean(),
     "scaled by a maximum": lambda z, y: F.cross_entropy(z, y) * z.detach().abs().max(),
 }
 
@@ -119,14 +120,59 @@ def test_terms_that_come_to_disagree_on_their_counts_end_the_splitting():
     assert "microbatch" not in compare(tower(), batches, loss=loss, share=0.7).names
 
 
-def test_a_loss_that_starts_to_couple_rows_later_is_noticed():
+LATER = {
+    "in the graph": lambda model, x, y: F.cross_entropy(model(x) - model(x).mean(0), y),
+    "mixup": lambda model, x, y: F.cross_entropy(model(0.6 * x + 0.4 * x.flip(0)), y),
+}
+
+
+@pytest.mark.parametrize("kind", LATER)
+def test_a_loss_that_starts_to_couple_rows_later_is_noticed(kind):
     def loss(model, batch):
-        logits = model(batch[0])
-        return F.cross_entropy(logits - logits.mean(0) if batch[2] else logits, batch[1])
+        return LATER[kind](model, *batch[:2]) if batch[2] else default_loss(model, batch[:2])
 
     batches = [(*batch, step >= 2) for step, batch in enumerate(classes(count=4))]
     assert "microbatch" in compare(tower(), batches[:2], loss=loss, share=0.7).names
     assert "microbatch" not in compare(tower(), batches, loss=loss, share=0.7).names
+
+
+@pytest.mark.parametrize("floor", [lambda n: max(1, n.item()), lambda n: n.clamp(min=1)])
+def test_a_count_of_positives_that_a_piece_would_raise_to_one(floor):
+    def loss(model, batch):
+        return per_row(model(batch[0]), batch[1]).sum() / floor((batch[1] > 0).sum()) / 50
+
+    batches = classes()
+    batches[1][1][8:] = 0
+    assert "microbatch" not in compare(tower(), batches, loss=loss, share=0.7, optimizer=adamw).names
+
+
+def test_a_count_of_forward_passes_advances_once_a_batch():
+    class WarmsUp(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            return x * self.calls / 10
+
+    assert compare(nn.Sequential(tower(2), WarmsUp()), classes(), strategies=["microbatch"]).trainer.model[1].calls == 3
+
+
+def test_state_that_is_carried_from_batch_to_batch_is_not_split():
+    class Carries(nn.Module):
+        hidden = None
+
+        def __init__(self):
+            super().__init__()
+            self.cell, self.tower = nn.GRUCell(8, 8), tower(12)
+
+        def forward(self, x):
+            hidden = self.cell(x, self.hidden)
+            self.hidden = hidden.detach()
+            return self.tower(hidden)
+
+    assert "microbatch" not in compare(Carries(), classes(), share=0.7).names
 
 
 def normalised(**options):

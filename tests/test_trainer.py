@@ -266,3 +266,23 @@ def test_with_as_many_classes_as_positions_the_last_layer_tells_the_axis(layer, 
     x, y = torch.randn(3, 4, 4), torch.randint(4, (3, 4))
     expected = F.cross_entropy(layer(x).movedim(axis, 1), y).item()
     assert Trainer(layer).fit([(x, y)]).losses == [pytest.approx(expected)]
+
+
+@pytest.mark.parametrize("first", [lambda trainer: trainer.plan(classes()[0]), lambda trainer: trainer.fit(classes())])
+def test_a_layer_that_is_replaced_after_plan_or_fit_trains(first):
+    model = tower(1)
+    trainer = Trainer(model)
+    first(trainer)
+    model[-1] = nn.Linear(16, 4)
+    before = model[-1].weight.detach().clone()
+    trainer.fit(classes())
+    assert not torch.equal(model[-1].weight, before)
+
+
+def test_plan_cannot_be_called_from_a_hook():
+    class Plans(Trainer):
+        def on_step_end(self):
+            self.plan(classes()[0])
+
+    with pytest.raises(RuntimeError, match="from a hook"):
+        Plans(tower(1)).fit(classes())

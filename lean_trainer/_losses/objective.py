@@ -2,7 +2,8 @@
 
 import dataclasses
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,6 +41,16 @@ class Objective:
         else:
             self._guess = _squared_error
         self._decided = self._guess is not None
+
+    @contextmanager
+    def for_now(self, batch: Any) -> Iterator[None]:
+        """Decides, and leaves the next batch free to decide otherwise."""
+        before = dict(vars(self))
+        self.decide(batch)
+        try:
+            yield
+        finally:
+            vars(self).update(before)
 
     def __call__(self, model: nn.Module, batch: Any) -> Any:
         if dataclasses.is_dataclass(batch) and not isinstance(batch, Mapping):

@@ -16,6 +16,7 @@ from lean_trainer._memory.storages import new_storages, storages_of, tensors_in
 # With this much room left, no operator is worth the price of foreseeing its output.
 _PLENTY = 4 << 30
 _MARGIN = 0.005
+_FAR_BELOW = 16
 
 
 class CpuMeter(Meter):
@@ -52,7 +53,7 @@ class CpuMeter(Meter):
 
     def watch(self, *, enforce: bool = True, familiar: bool = False) -> AbstractContextManager[Reading]:
         # Counting slows small operators down, so it stops where the budget is in no danger.
-        if familiar and self.peak <= self.budget // 2:
+        if familiar and self.peak <= self.budget // _FAR_BELOW:
             return nullcontext(Reading())
         return self.measure(self.budget if enforce else None)
 

@@ -87,18 +87,22 @@ def measure(optimizer: Optimizer, device: torch.device, sparse: Collection[Tenso
 
 
 def _measure(facts: OptimizerFacts, arguments: tuple[Any, ...]) -> None:
+    # Outside torch, state may come in a later step and temporaries may depend on the data.
+    foreign = not type(arguments[0]).__module__.startswith(("torch.", "lean_trainer."))
+    steps = 7 if foreign else 2
     apart = _Miniature(*arguments)
     before = apart.counters()
     footprints: dict[Tensor, Footprint] = {}
     recorders = []
     for small, real in apart.real.items():
         recorder = _Recorder(real[0].shape)
-        for step in range(2):
+        for step in range(steps):
             apart.step([small], step, recorder)
         state = [t for layer in layers(apart.optimizer) for t in tensors_in(layer.state.get(small, {}))]
         movable = [t for t in apart.optimizer.state.get(small, {}).values() if is_movable(t, small)]
         in_all, to_move = (sum(recorder.scaled(t.numel()) * t.element_size() for t in ts) for ts in (state, movable))
-        footprints |= dict.fromkeys(real, Footprint(in_all, to_move, recorder.peak - recorder.live))
+        spare = foreign * recorder.scaled(small.nbytes)
+        footprints |= dict.fromkeys(real, Footprint(in_all, to_move, recorder.peak - recorder.live + spare))
         recorder.reduces |= any(t.numel() > 1 for t in state if not any(t is known for known in movable))
         recorders.append(recorder)
     stepped_apart = [small.detach() for small in apart.real]
@@ -106,7 +110,7 @@ def _measure(facts: OptimizerFacts, arguments: tuple[Any, ...]) -> None:
     del apart, state, movable
 
     together = _Miniature(*arguments)
-    for step in range(2):
+    for step in range(steps):
         together.step(list(together.real), step, _Recorder(()))
     same = all(map(torch.allclose, stepped_apart, together.real))
     hooked = any(getattr(arguments[0], name, None) for name in _torch.STEP_HOOKS)
@@ -114,8 +118,8 @@ def _measure(facts: OptimizerFacts, arguments: tuple[Any, ...]) -> None:
     facts.separable = same and not (has_counters or hooked or facts.needs_graph)
     facts.elementwise = facts.separable and not any(recorder.reduces for recorder in recorders)
     facts.batched = any(recorder.batched for recorder in recorders)
-    facts.launches = sum(recorder.launches for recorder in recorders) / (2 * len(recorders))
-    facts.traffic = sum(r.traffic for r in recorders) / (2 * max(1, sum(p.numel() for p in together.real)))
+    facts.launches = sum(recorder.launches for recorder in recorders) / (steps * len(recorders))
+    facts.traffic = sum(r.traffic for r in recorders) / (steps * max(1, sum(p.numel() for p in together.real)))
 
 
 def is_movable(value: Any, parameter: Tensor) -> bool:
@@ -175,7 +179,7 @@ class _Miniature:
 
     def step(self, chosen: list[Tensor], step: int, recorder: "_Recorder") -> None:
         for small in chosen:
-            wave = _wave(small.shape, small.dtype, small.device, step + 1) * 10.0**step
+            wave = _wave(small.shape, small.dtype, small.device, step + 1) * 10.0 ** (step % 2)
             small.grad = wave * small if self._graph else wave.to_sparse(1) if small in self._sparse else wave
         with only(self.optimizer, set(chosen)), recorder:
             self.optimizer.step()

@@ -48,9 +48,8 @@ class Conveyor:
         self._waiting: deque[int] = deque()
 
     def begin(self) -> None:
-        """Starts on a step's first buckets, once the last step's have reached the host."""
+        """Starts on a step's first buckets."""
         self._inbound.wait_stream(torch.cuda.current_stream(self._device))
-        self._inbound.wait_stream(self._outbound)
         self._free.extend(self._filled)
         self._filled.clear()
         self._waiting = deque(self._order)
@@ -78,6 +77,9 @@ class Conveyor:
             slot.stored.record()
         self._free.append(slot)
         self._fill()
+
+    def drain(self) -> None:
+        self._outbound.synchronize()
 
     def _fill(self) -> None:
         while self._free and self._waiting:

@@ -62,16 +62,17 @@ class Updater:
 
     def begin(self) -> None:
         self.committed = False
-        self.forget()
         if self._conveyor:
             self._conveyor.begin()
 
-    def forget(self) -> None:
+    def end(self) -> None:
         self._grads.clear()
         self._next_state.clear()
+        if self._conveyor:
+            self._conveyor.drain()  # A hook may read the state.
 
     def close(self) -> None:
-        self.forget()
+        self.end()
         if self._conveyor:
             torch.cuda.synchronize(self._device)
             self._conveyor = None
@@ -216,6 +217,15 @@ class Rehearsal(Updater):
     def step(self, index: int, factor: float) -> None:
         parts = [part for part in self.layout.buckets[index] if self._take_gradient(part.parameter)]
         if self._observer is None:
+            if self.layout.facts.needs_graph:  # Such an optimizer differentiates the gradients.
+                live = {p: grad for p, grad in self._grads.items() if grad.requires_grad}
+                torch.autograd.grad(
+                    list(live.values()),
+                    list(live),
+                    [g.detach().clone() for g in live.values()],
+                    retain_graph=True,
+                    allow_unused=True,
+                )
             self._take(self.layout.temporary_bytes[index])
         for part in parts:
             if part.last:

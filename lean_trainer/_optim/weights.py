@@ -73,6 +73,14 @@ class Weights:
         self._arrived: dict[Tensor, tuple[torch.dtype, torch.device]] = {}
         #: The bits that 16-bit weights lack. Those of a model that came in 16 bits stay for the next fit.
         self.masters: dict[Tensor, Tensor] = {}
+        self._versions: dict[Tensor, int] = {}
+
+    def forget_overwritten(self) -> None:
+        """Drops the master bits of weights that have been loaded or cast since they were handed back."""
+        for parameter, version in self._versions.items():
+            if _torch.version(parameter) != version or parameter.dtype not in SIXTEEN_BITS:
+                self.masters.pop(parameter, None)
+        self._versions = {}
 
     def modules(self) -> Iterator[nn.Module]:
         return iter(dict.fromkeys(module for root in self._roots for module in root.modules()))
@@ -140,9 +148,11 @@ class Weights:
             elif dtype not in SIXTEEN_BITS:
                 self._convert(parameter, dtype, device or place, HOST)
             else:
-                full = self._full(parameter)
-                _assign(parameter, full.to(device or place, dtype))
-                self.masters[parameter] = full.to(HOST)
+                self._narrow_for_good(parameter, dtype, device or place)
+        self.masters = {
+            p: master for p, master in self.masters.items() if master.dtype is not torch.int16 or master.any()
+        }
+        self._versions = {parameter: _torch.version(parameter) for parameter in self.masters}
         self._move_quantized(modules, home)
         for module in modules:
             # A buffer that a forward pass replaced is not the one that arrived.
@@ -154,14 +164,22 @@ class Weights:
         self._arrived.clear()
         _flatten_recurrent(modules)
 
-    def _full(self, parameter: Tensor) -> Tensor:
+    def _full(self, parameter: Tensor, rows: slice | None, device: torch.device) -> Tensor:
+        """A copy of some rows in fp32."""
         weight, master = parameter.data, self.masters.get(parameter)
         if master is None or master.shape != weight.shape or weight.dtype not in SIXTEEN_BITS:
-            return weight.float()
-        full = torch.empty_like(weight, dtype=torch.float32)
-        for rows in _slices(weight):
-            full[rows] = join(weight[rows], master[rows].to(weight.device))
-        return full
+            return weight[rows].to(device, torch.float32, copy=True)
+        return join(weight[rows].to(device), master[rows].to(device))
+
+    def _narrow_for_good(self, parameter: Tensor, dtype: torch.dtype, device: torch.device) -> None:
+        """Rounds as `Tensor.to` does, and keeps the full value on the host if that loses anything."""
+        full = parameter.data
+        if full.dtype in SIXTEEN_BITS:
+            self._convert(parameter, torch.float32, parameter.device, HOST)
+            full = parameter.data
+        _assign(parameter, full.to(device, dtype))
+        if not all(torch.equal(full[rows], parameter.data[rows].to(full)) for rows in _slices(full)):
+            self.masters[parameter] = full.to(HOST)
 
     def _move(self, parameter: Tensor, device: torch.device, master_device: torch.device) -> None:
         _assign(parameter, parameter.to(device))
@@ -179,19 +197,21 @@ class Weights:
         if parameter.dtype is dtype and ready:
             self._move(parameter, device, master_device)
             return
-        full = self._full(parameter)
-        if not narrow:
-            _assign(parameter, full.to(device))
-            self.masters.pop(parameter, None)
-            return
-        weight = torch.empty_like(full, dtype=dtype, device=device)
-        master = _empty_on(master_device, weight, master_dtype(dtype))
-        for rows in _slices(full):
-            bits = torch.empty_like(weight[rows], dtype=master.dtype)
-            split(full[rows].to(device, copy=True), weight[rows], bits)
-            master[rows] = bits
+        weight = torch.empty_like(parameter.data, dtype=dtype, device=device)
+        master = _empty_on(master_device, weight, master_dtype(dtype)) if narrow else None
+        workplace = parameter.device if device == HOST else device
+        for rows in _slices(weight):
+            full = self._full(parameter, rows, workplace)
+            if master is None:
+                weight[rows] = full
+            else:
+                bits = torch.empty_like(full, dtype=master.dtype)
+                split(full, weight[rows], bits)
+                master[rows] = bits
         _assign(parameter, weight)
-        self.masters[parameter] = master
+        self.masters.pop(parameter, None)
+        if master is not None:
+            self.masters[parameter] = master
 
     @staticmethod
     def _move_quantized(modules: list[nn.Module], device: torch.device) -> None:

@@ -41,13 +41,14 @@ class Attempt:
         self.batch = largest(batches)
         self.catalogue = Catalogue(job, rules, self.batch, limit)
         self._too_large: set[object] = set()
-        self._proven = self._weighed = False
+        self._proven = self._weighed = self._hoped = False
 
     def fastest(self, level: str, room: int) -> Tried | None:
         """The fastest plan whose trial stays inside `room`."""
         best: Tried | None = None
+        self._hoped = False
         misses = refinements = shortfall = 0
-        while misses <= _MOST_MISSES:
+        while misses < 2 * _MOST_MISSES:
             candidate = self._search(level, room - shortfall) if misses < _MOST_MISSES else None
             if best is not None and (candidate is None or candidate.score >= 0.98 * best.candidate.score):
                 break
@@ -121,21 +122,27 @@ class Attempt:
     def is_untried(self, candidate: Candidate) -> bool:
         return candidate.key not in self._too_large
 
-    def leanest(self, level: str) -> Candidate | None:
+    def leanest(self, level: str, *, untried: bool = True) -> Candidate | None:
         revision = None
         while revision != self.catalogue.revision:
             revision = self.catalogue.revision
             for variant in self.catalogue.variants(level):
                 if revision == self.catalogue.revision:
                     self.catalogue.measure(variant)
-        found = [candidate for space in self.catalogue.spaces(level) if (candidate := space.leanest())]
+        found = [
+            candidate
+            for space in self.catalogue.spaces(level)
+            if (candidate := space.leanest(lambda c: not untried or self.is_untried(c)))
+        ]
         return min(found, key=lambda c: (c.bytes - max(0, c.basis.correction), c.score), default=None)
 
     def _last_hope(self, level: str, room: int) -> Candidate | None:
         candidate = self.leanest(level)
-        if candidate is None or candidate.floor_bytes > room or not self.is_untried(candidate):
+        if candidate is None or candidate.floor_bytes > room:
             return None
-        if candidate.bytes - candidate.basis.correction <= _HOPELESS * room:
+        # One try is worth it against the estimate. More are only where estimates say that they fit.
+        if candidate.bytes - candidate.basis.correction <= (1 if self._hoped else _HOPELESS) * room:
+            self._hoped = True
             return candidate
         return self._last_hope(level, room) if self.catalogue.measure_whole(candidate.basis) else None
 

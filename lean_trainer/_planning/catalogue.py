@@ -179,7 +179,7 @@ class Catalogue:
                     raise refusal(error) from None
                 self.reasons[name] = error.reason
             else:
-                axes.append(Axis(options, required))
+                axes.append(Axis([option for option in options if required or not option._idle], required))
         return axes
 
     def _allowed(self, strategy: Strategy, level: str, basis: Basis | None) -> list[Strategy]:

@@ -36,11 +36,12 @@ class Planner:
     def __init__(self, job: Job, rules: Rules) -> None:
         self._job = job
         self._rules = rules
+        self._last: Plan | None = None
         self._rejections: list[tuple[tuple[Strategy, ...], Exception]] = []
 
     def commit(self, plan: Plan) -> None:
         """After the first update, the optimizer in use is the optimizer for good."""
-        rules = self._rules
+        self._last, rules = plan, self._rules
         kept = [s for s in plan.strategies if s._permanent and s.name not in {r.name for r in rules.required}]
         optional = tuple(strategy for strategy in rules.optional if not strategy._permanent)
         self._rules = replace(rules, required=(*rules.required, *kept), optional=optional)
@@ -116,10 +117,22 @@ class Planner:
                     self._warn_of_descent(attempt, tried.candidate, first)
                 return self._as_plan(attempt, tried)
             _raise_own_error(attempt)
+        if preferred is None and leaner is None and self._last and self._still_holds(self._last, attempt, batches):
+            return self._last
         raise self._refusal(attempt, batches)
+
+    def _still_holds(self, plan: Plan, attempt: Attempt, batches: Sequence[Any]) -> bool:
+        """Profiles run beside the optimizer's state in a second fit, and may lack room that its last plan has."""
+        doubted = self._rejections or any(strategy.name in attempt.catalogue.reasons for strategy in plan.strategies)
+        return not doubted and not conflict(plan.strategies, traits_of(self._job)) and self.fits(batches, plan)
 
     def _try_given(self, attempt: Attempt, plan: Plan) -> Tried | None:
         found = conflict(plan.strategies, traits_of(self._job))
+        replaces = [s.name for s in plan.strategies if s._permanent]
+        if self._last and replaces != [s.name for s in self._last.strategies if s._permanent]:
+            found = "it uses another optimizer than the updates so far"
+        elif replaces and self._job.own_optimizer and self._rules.fidelity == "auto":
+            found = f"{replaces[0]} would replace the optimizer that you gave"
         if found:
             raise ValueError(f"The given plan does not suit this run: {found}. Leave plan= out to get a new one.")
         basis = attempt.catalogue.measure(tuple(s for s in plan.strategies if s.profiled)).basis
@@ -167,7 +180,7 @@ class Planner:
 
     def _estimated_minimum(self, attempt: Attempt, level: str) -> int | None:
         meter = self._job.meter
-        leanest = attempt.leanest(level)
+        leanest = attempt.leanest(level, untried=False)
         if leanest is None:
             return None
         needed = max(leanest.bytes - min(0, leanest.basis.correction), meter.room)
@@ -179,7 +192,7 @@ class Planner:
         peak = None
         while peak is None:
             leanest = attempt.leanest(level)
-            if leanest is None or not attempt.is_untried(leanest):
+            if leanest is None:
                 _raise_own_error(attempt)
                 raise torch.OutOfMemoryError("The step runs out of memory even without a limit.")
             peak = attempt.trial(leanest, None)
@@ -187,6 +200,8 @@ class Planner:
         budget = max(math.ceil(peak * 1.006), math.ceil(meter.budget * 1.01), 1024)
         for misses in range(20):
             room = meter.room_in(budget)
+            if not self._job.updates:  # A new run must also pay for converting the weights.
+                self._job.weights.hand_back(None)
             if self._attempt(batches, room).fastest(level, room):
                 break
             budget = math.ceil(budget * (1.02 + 0.02 * misses))
@@ -197,7 +212,7 @@ class Planner:
         if job.device.type == "cpu":
             minimum = self._measured_minimum(batches, level)
         else:
-            if attempt.leanest(level) is None:  # Not even a profile fits the card's budget.
+            if attempt.leanest(level, untried=False) is None:  # Not even a profile fits the card's budget.
                 variants = attempt.catalogue.variants(level)
                 for variant in sorted(variants, key=len, reverse=True)[:2]:
                     attempt.catalogue.measure(variant, on_host=True)

@@ -93,12 +93,12 @@ class Space:
                     best = found
         return best
 
-    def leanest(self) -> Candidate | None:
+    def leanest(self, untried: Callable[[Candidate], bool]) -> Candidate | None:
         ends = [Axis(axis.options[-1:], axis.required) for axis in self.axes]
         candidates = [
             Candidate.of(self.basis, choice, grain) for choice in self._choices(self.fixed, ends) for grain in GRAINS
         ]
-        return min(candidates, key=lambda candidate: (candidate.bytes, candidate.score), default=None)
+        return min(filter(untried, candidates), key=lambda candidate: (candidate.bytes, candidate.score), default=None)
 
     def _choices(self, chosen: Choice, axes: Sequence[Axis]) -> Iterator[Choice]:
         if not axes:

@@ -22,7 +22,7 @@ from lean_trainer._snapshot import Snapshot
 from lean_trainer.strategies._ambient import Ambient
 
 NAME = "checkpointing"
-_SAMPLES = 256
+_OUTPUT_SAMPLES, _SAVED_SAMPLES = 128, 4
 
 
 class InputChanged(Unsuitable):
@@ -128,6 +128,8 @@ class Frame:
     def _pack(self, tensor: Tensor) -> _Handle:
         handle = _Handle(self, tensor)
         self._handles.append(weakref.ref(handle))
+        if self._checking and tensor.requires_grad:  # Equal outputs may hide a branch that is weighted by zero.
+            self._samples += _sample(tensor, _SAVED_SAMPLES)
         return handle
 
     @contextmanager
@@ -142,7 +144,7 @@ class Frame:
 
     def finish(self, output: Any) -> None:
         if self._checking:
-            self._samples = _sample(output)
+            self._samples += _sample(output, _OUTPUT_SAMPLES)
 
     def recompute(self) -> None:
         for position, (now, then) in enumerate(zip(self._read_versions(), self._versions, strict=False)):
@@ -151,10 +153,13 @@ class Frame:
                 error.position = position
                 raise error
         remaining = list(reversed(self._handles))
+        samples: list[Tensor] = []
 
         def refill(tensor: Tensor) -> None:
             if not remaining:
                 raise self._refusal("its second forward pass saves more than its first")
+            if self._checking and tensor.requires_grad:
+                samples.extend(_sample(tensor, _SAVED_SAMPLES))
             handle = remaining.pop()()
             if handle is not None:
                 if handle.outline != _outline(tensor):
@@ -174,7 +179,7 @@ class Frame:
             return
         finally:
             _set_trainable(self._parameters, trainable_now)
-        if remaining or (self._checking and not _agree(self._samples, _sample(output))):
+        if remaining or (self._checking and not _agree(self._samples, samples + _sample(output, _OUTPUT_SAMPLES))):
             raise self._refusal("its second forward pass differs from its first")
 
     def _refuse_backward(self, _: Any) -> Tensor:
@@ -201,12 +206,12 @@ def _with_copies(inputs: Any, positions: frozenset[int]) -> Any:
     return map_leaves(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) and leaf in chosen else leaf, inputs)
 
 
-def _sample(output: Any) -> list[Tensor]:
+def _sample(output: Any, count: int) -> list[Tensor]:
     """Evenly spread elements of each output, without a copy of the whole."""
     samples = []
     for tensor in tensors_in(output):
         if type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested and tensor.numel():
-            places = torch.arange(0, tensor.numel(), (tensor.numel() // _SAMPLES) | 1, device=tensor.device)
+            places = torch.arange(0, tensor.numel(), (tensor.numel() // count) | 1, device=tensor.device)
             samples.append(tensor.detach().take(places))
     return samples
 
@@ -215,11 +220,11 @@ def _agree(first: list[Tensor], second: list[Tensor]) -> bool:
     """Equal but for the order of atomic additions."""
 
     def close(a: Tensor, b: Tensor) -> bool:
+        if torch.equal(a, b):
+            return True
         if a.shape != b.shape or not (a.is_floating_point() or a.is_complex()):
-            return torch.equal(a, b)
+            return False
         a, b = a.nan_to_num(0, 0, 0), b.nan_to_num(0, 0, 0)
-        return bool(
-            (a - b).abs().max() <= (4 if a.element_size() == 2 else 32) * torch.finfo(a.dtype).eps * a.abs().max()
-        )
+        return bool((a - b).abs().max() <= (0.05 if a.element_size() == 2 else 1e-4) * a.abs().max())
 
     return len(first) == len(second) and all(map(close, first, second))

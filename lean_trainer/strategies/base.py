@@ -71,6 +71,8 @@ class Strategy:
 
     #: What the `conflicts` of others can name, beside this strategy's own name.
     _traits: frozenset[str] = frozenset()
+    #: True for an option without effect, which is there only because the user asked for the strategy.
+    _idle: bool = False
     #: False for a change that `fidelity="auto"` never makes.
     _automatic: bool = True
     #: True for what is shown sound by a check of the step, which lapses when the step's code changes.

@@ -29,6 +29,8 @@ class ChunkedLoss(Strategy):
         self._heads: tuple[str, ...] = ()
 
     def options(self, situation: Situation) -> Sequence[Strategy]:
+        if self._idle:
+            return [self]
         modules = situation.model.named_modules()
         linears = {name: m for name, m in modules if type(m).forward is nn.Linear.forward and _has_ordinary_weight(m)}
         if not linears:
@@ -44,7 +46,7 @@ class ChunkedLoss(Strategy):
         )
 
     def _amended(self, error: Exception, *, required: bool) -> Strategy | None:
-        return _Idle() if required and isinstance(error, Unsuitable) and not isinstance(self, _Idle) else None
+        return self._with(_idle=True) if required and isinstance(error, Unsuitable) and not self._idle else None
 
     @contextmanager
     def apply(self, setup: Setup) -> Iterator[None]:
@@ -54,13 +56,6 @@ class ChunkedLoss(Strategy):
             for name in self._heads:
                 patches.enter_context(patched(setup.model.get_submodule(name), _promise, state))
             yield
-
-
-class _Idle(ChunkedLoss):
-    """What a required chunked loss comes to where the logits are needed whole."""
-
-    def options(self, situation: Situation) -> Sequence[Strategy]:
-        return [self]
 
 
 @dataclass

@@ -27,7 +27,7 @@ class OffloadOptimizer(Strategy):
 
     def options(self, situation: Situation) -> Sequence[Strategy]:
         if situation.device.type == "cpu":
-            return [self]
+            return [self._with(_idle=True)]
         basis = situation._basis
         sizes = {basis.update(None, 1, level / _LEVELS).streamed: level / _LEVELS for level in range(1, _LEVELS + 1)}
         room = _HOST_SHARE * host_memory()[0] + sum(t.nbytes for t in basis.job.held() if t.is_pinned())
