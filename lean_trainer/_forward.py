@@ -14,6 +14,7 @@ from lean_trainer import _batches
 from lean_trainer._errors import DoubleBackward
 from lean_trainer._job import Job
 from lean_trainer._losses.objective import Loss
+from lean_trainer._losses.terms import Totals
 from lean_trainer._optim.weights import SIXTEEN_BITS
 from lean_trainer.strategies._ambient import cudnn_enabled
 from lean_trainer.strategies._precision import widened
@@ -69,7 +70,10 @@ class Forward:
                 contexts.enter_context(torch.enable_grad())
                 for context in self._setup.forward_contexts:
                     contexts.enter_context(context())
+                weighting = job.findings.weighting
+                totals = contexts.enter_context(Totals()).found if weighting and weighting.clamped else ()
                 loss = Loss.read(job.compute_loss(batch))
+                loss.totals = totals
         finally:
             job.differentiate = None
         self._prepare_backward([loss.value])

@@ -1,6 +1,5 @@
 """Keeps watch over the steps: picks a plan for each batch, and finds a leaner one when it fails."""
 
-import gc
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -102,7 +101,6 @@ class Runner:
                 return outcome
             del step
             self.close()
-            gc.collect()  # Here, because the exception kept the failed step's tensors alive.
             self._job.meter.refresh()
         raise BudgetError(
             f"The step failed under {_MOST_RETRIES} plans in a row, although their trials fitted ({need.reason}). "

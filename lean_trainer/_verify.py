@@ -1,6 +1,5 @@
 """Compares a plan's step with the plain one, on the user's own model and batch."""
 
-import gc
 import math
 import tempfile
 from collections.abc import Iterator
@@ -121,7 +120,6 @@ def verify(job: Job, plan: Plan, batch: Any) -> Verification:
         else:
             note = f"on {job.cutter.rows(sample)} of {rows} rows, since the plain step does not fit the budget"
             return found if count == rows else replace(found, _details=(*found._details, note))
-        gc.collect()
     found = _compare(job, plan, batch, on_host=True)
     return replace(found, _details=(*found._details, "the plain step ran on the host, outside the budget"))
 

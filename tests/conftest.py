@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 from support import seed
@@ -16,6 +18,8 @@ def _seeded(request, monkeypatch):
     if not request.node.get_closest_marker("gpu"):  # The other tests are about the CPU, on any machine.
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     seed(0)
+    gc.collect()
+    gc.freeze()  # Collections inside the test need not walk every imported module again.
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -140,7 +140,7 @@ def test_a_given_plan_is_used_until_a_batch_does_not_fit():
 @pytest.mark.parametrize("fidelity", ["exact", "standard", "auto"])
 @pytest.mark.parametrize("case", CASES)
 def test_a_refusal_names_the_smallest_budget_that_works(case, fidelity):
-    model, batches = CASES[case][0](), CASES[case][1](count=2)
+    model, batches = CASES[case][0](), CASES[case][1](rows=16, count=2)
     before = copy.deepcopy(model)
     with pytest.raises(BudgetError, match="smallest budget that works") as refusal:
         Trainer(model, "2kB", fidelity=fidelity).fit(batches)

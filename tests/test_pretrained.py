@@ -25,16 +25,16 @@ def prose(name, rows, length):
 
 @pytest.mark.parametrize("name", ["distilbert/distilgpt2", "google/flan-t5-small"])
 def test_fine_tuning_in_60_percent_of_the_plain_peak(name):
-    ids = prose(name, 8, 160)
+    ids = prose(name, 6, 192)
     if "t5" in name:
         model = transformers.AutoModelForSeq2SeqLM.from_pretrained(name)
-        batch = {"input_ids": ids[:, :96].clone(), "labels": ids[:, 96:].clone()}
+        batch = {"input_ids": ids[:, :128].clone(), "labels": ids[:, 128:].clone()}
     else:
         model = transformers.AutoModelForCausalLM.from_pretrained(name)
         batch = {"input_ids": ids, "labels": ids}
     budget = int(0.6 * plain_peak(model.train(), [batch] * 2, optimizer=torch.optim.AdamW))
     trainer = Trainer(model.eval(), budget, optimizer="adamw", lr=2e-4, fidelity="standard")
-    result = trainer.fit([batch] * 4)
+    result = trainer.fit([batch] * 3)
     assert result.peak_bytes <= budget
     assert result.plan.predicted_bytes == pytest.approx(result.peak_bytes, rel=0.1)
     assert result.losses[-1] < result.losses[0] - 0.2

@@ -11,6 +11,7 @@ from support import (
     adamw,
     classes,
     compare,
+    default_loss,
     plain_peak,
     tokens,
     tower,

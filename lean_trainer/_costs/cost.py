@@ -17,6 +17,8 @@ WIDE_SUM_PASSES = 5
 # Widening a 16-bit weight and its gradient and narrowing the result, for each element and each tensor.
 _WIDENING_TRAFFIC = 60
 _WIDENING_LAUNCHES = 16
+#: The temporaries of a conversion, for each element of a slice.
+_CONVERSION_BYTES = 12
 _STREAMING_LAUNCHES = 10
 _OPTIMIZER_CALL_LAUNCHES = 25
 
@@ -65,7 +67,8 @@ class Basis:
         self.weight_bytes += on_host * sum(p.numel() * master_dtype(self.dtypes[p]).itemsize for p in frozen)
         widened = sum(2 * p.numel() for p in changed if self.dtypes[p] not in SIXTEEN_BITS)
         narrowed = max((p.numel() for p in changed if self.dtypes[p] in SIXTEEN_BITS), default=0)
-        self.hand_back_bytes = on_host * (widened + int(narrowed * (4 + 6 / CONVERSION_SLICES)))
+        a_slice = max((p.numel() for p in changed), default=0) // CONVERSION_SLICES
+        self.hand_back_bytes = on_host * (widened + 4 * narrowed + _CONVERSION_BYTES * a_slice)
         self.narrow_gradient_bytes = sum(2 * p.numel() for p in trainable if self.dtypes[p] in SIXTEEN_BITS)
 
     def update(self, replacement: Replacement | None, grain: int, offloaded: float) -> Update:

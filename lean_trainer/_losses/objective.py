@@ -2,7 +2,7 @@
 
 import dataclasses
 import numbers
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -141,6 +141,8 @@ class Loss:
     value: Tensor
     metrics: dict[str, Any]
     weight: Any
+    #: The totals that the forward pass took, if they were recorded.
+    totals: Sequence[Tensor] = ()
 
     @classmethod
     def read(cls, result: Any) -> "Loss":

@@ -99,7 +99,8 @@ class Tally:
         if counts and (max(counts) == 0 or (value == 0 and max(counts) <= 1 and not terms[0].averaged)):
             return 0
         if piece and self._weighting and self._weighting.clamped and any(t.divided and t.count == 1 for t in terms):
-            self.consistent = False  # There is no telling whether that 1 was a 0.
+            totals = {total.item() for total in loss.totals}
+            self.consistent &= 0 not in totals  # That 1 may have been a 0.
         shape = [term.factor for term in terms]
         shape += [t.count / (lead or 1) if grows else t.count for t, grows in zip(terms, growing, strict=True)]
         self._shape = self._shape or shape

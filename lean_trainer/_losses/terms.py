@@ -108,3 +108,17 @@ def _number(value: Any) -> float:
         raise _Unrecognised
     with _torch.unobserved():  # A dispatch mode would be handed a saved Python number as a tensor.
         return float(value)
+
+
+class Totals(_torch.TorchDispatchMode):
+    """Keeps each sum that comes to one number, to show what a count was before it was clamped."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.found: list[Tensor] = []
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        if _torch.op_name(op) in ("sum", "count_nonzero") and result.numel() == 1:
+            self.found.append(result.clone())
+        return result

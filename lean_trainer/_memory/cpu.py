@@ -41,8 +41,12 @@ class CpuMeter(Meter):
             self._storages.clear()
             self.live = 0
 
+    def measure(self, limit: int | None) -> AbstractContextManager[Reading]:
+        self.refresh()
+        return self._follow(limit)
+
     @contextmanager
-    def measure(self, limit: int | None) -> Iterator[Reading]:
+    def _follow(self, limit: int | None) -> Iterator[Reading]:
         self._reading = Reading()
         for tensor in self._held():
             for storage in storages_of(tensor):
@@ -55,7 +59,7 @@ class CpuMeter(Meter):
         # Counting slows small operators down, so it stops where the budget is in no danger.
         if familiar and self.peak <= self.budget // _FAR_BELOW:
             return nullcontext(Reading())
-        return self.measure(self.budget if enforce else None)
+        return self._follow(self.budget if enforce else None)
 
     def foreign_bytes(self) -> int:
         own = {_torch.storage_id(s) for tensor in self._held() for s in storages_of(tensor)}

@@ -1,6 +1,5 @@
 """The CUDA meter: what the driver shows for this process, which is the allocator plus the context."""
 
-import gc
 import os
 import subprocess
 import sys
@@ -49,7 +48,7 @@ class CudaMeter(Meter):
         segments = nullcontext() if sys.platform == "win32" else _torch.expandable_segments()
         with torch.cuda.device(self._device), segments:
             try:
-                gc.collect()
+                self._foreign = 0
                 self.refresh()
                 torch.cuda.reset_peak_memory_stats(self._device)
                 yield
@@ -58,6 +57,7 @@ class CudaMeter(Meter):
                 torch.cuda.set_per_process_memory_fraction(self._outer_fraction, self._device)
 
     def refresh(self) -> None:
+        super().refresh()
         torch.cuda.empty_cache()
         self._read_context()
         reserved = torch.cuda.memory_reserved(self._device)
@@ -77,6 +77,7 @@ class CudaMeter(Meter):
 
     @contextmanager
     def measure(self, limit: int | None) -> Iterator[Reading]:
+        super().refresh()
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(self._device)
         self._cap(self.room if limit is None else min(limit, self.room))

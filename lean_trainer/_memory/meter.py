@@ -1,5 +1,6 @@
 """What the planner and the loop need from a device's memory."""
 
+import gc
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
@@ -22,6 +23,7 @@ class Meter(ABC):
 
     budget: int
     peak: int = 0
+    _foreign: int = 0
     #: The allocator's loss to fragmentation that an estimate should allow for, as a share and in bytes.
     waste: float = 0.0
     waste_bytes: int = 0
@@ -50,8 +52,12 @@ class Meter(ABC):
     def foreign_bytes(self) -> int:
         """What counts toward the budget now and is not the trainer's to move."""
 
-    def refresh(self) -> None:  # noqa: B027
-        """Looks again at what the device really has free."""
+    def refresh(self) -> None:
+        """Frees what a failed step has left, and looks again at what the device really has free."""
+        # Its tensors may hang in a cycle with its traceback. Collecting is slow, so it waits for a sign of that.
+        if self.foreign_bytes() > self._foreign:
+            gc.collect()
+        self._foreign = self.foreign_bytes()
 
     def committed(self) -> AbstractContextManager[None]:
         """Work that cannot be retried. It is counted, and not interrupted where that is a choice."""

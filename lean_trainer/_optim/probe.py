@@ -117,7 +117,7 @@ def _measure(facts: OptimizerFacts, arguments: tuple[Any, ...]) -> None:
     facts.footprints = footprints
     facts.separable = same and not (has_counters or hooked or facts.needs_graph)
     facts.elementwise = facts.separable and not any(recorder.reduces for recorder in recorders)
-    facts.batched = any(recorder.batched for recorder in recorders)
+    facts.batched = not facts.separable or any(recorder.batched for recorder in recorders)
     facts.launches = sum(recorder.launches for recorder in recorders) / (steps * len(recorders))
     facts.traffic = sum(r.traffic for r in recorders) / (steps * max(1, sum(p.numel() for p in together.real)))
 

@@ -197,7 +197,12 @@ class Weights:
         if parameter.dtype is dtype and ready:
             self._move(parameter, device, master_device)
             return
-        weight = torch.empty_like(parameter.data, dtype=dtype, device=device)
+        reusable = master is not None and (master.dtype, master.device, master.shape) == (
+            dtype,
+            device,
+            parameter.shape,
+        )
+        weight = self.masters[parameter] if reusable else torch.empty_like(parameter.data, dtype=dtype, device=device)
         master = _empty_on(master_device, weight, master_dtype(dtype)) if narrow else None
         workplace = parameter.device if device == HOST else device
         for rows in _slices(weight):

@@ -1,6 +1,5 @@
 """Looks for a plan under one limit: search, try, correct the estimate, and search again."""
 
-import gc
 import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -159,7 +158,6 @@ class Attempt:
             self._too_large.add(candidate.key)
         except Exception as error:
             self.catalogue.reject(candidate.strategies, released(error))
-        gc.collect()
         return None
 
     def _learn_how_losses_add(self, candidate: Candidate) -> bool:

@@ -1,6 +1,5 @@
 """The search spaces for one batch, profiled as they are needed and pruned as strategies fail."""
 
-import gc
 import itertools
 import logging
 from collections.abc import Iterator, Sequence
@@ -97,7 +96,6 @@ class Catalogue:
                 entry.error = released(error)
             _log.debug("profiled %s: %s", variant, summary(entry.error) if entry.error else "done")
             if entry.error is not None and not isinstance(entry.error, torch.OutOfMemoryError):
-                gc.collect()
                 self._profile_failed(variant, entry.error)
             elif entry.basis is not None:
                 self._check_range(variant, entry.basis)

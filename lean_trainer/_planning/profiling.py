@@ -1,6 +1,5 @@
 """Measures the step under one set of profiled strategies, on a few rows of the batch."""
 
-import gc
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -56,7 +55,6 @@ def profile(
                 failure = released(error)
             if count == rows and not isinstance(error, torch.OutOfMemoryError):
                 break
-            gc.collect()
         else:
             job.findings.arrival = trace.arrivals
             sizes = {p: p.numel() * dtypes[p].itemsize for p in dtypes if p.requires_grad}
