@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from lean_trainer import _batches
+from lean_trainer import _batches, _torch
 from lean_trainer._errors import DoubleBackward
 from lean_trainer._job import Job
 from lean_trainer._losses.objective import Loss
@@ -32,6 +32,10 @@ def applied(job: Job, strategies: Iterable[Strategy], *, trial: bool) -> Iterato
             setup.forward_contexts.append(functools.partial(sdpa_kernel, SDPBackend.MATH))
             if any(isinstance(module, nn.RNNBase) for module in job.weights.modules()):
                 setup.forward_contexts.append(functools.partial(cudnn_enabled, False))
+        elif job.findings.uneven:  # cuDNN compiles a kernel for each shape, which is slow and grows the context.
+            others: list[SDPBackend] = [k for k in _torch.attention_kernels() if k != SDPBackend.CUDNN_ATTENTION]
+            if others:
+                setup.forward_contexts.append(functools.partial(sdpa_kernel, others))
         yield setup
 
 

@@ -31,6 +31,9 @@ class Findings:
     """Facts about the user's code that only running it shows."""
 
     double_backward: bool = False
+    #: The step uses a kernel that is compiled for each shape, and the batches come in many.
+    compiles_by_shape: bool = False
+    uneven: bool = False
     #: The tensors that a forward pass changes in place and the generators that it draws from, by id.
     written: dict[int, Any] = field(default_factory=dict)
     #: Each pass gets its own copy of the batch, since it may write to it.

@@ -22,6 +22,7 @@ _MOST_RETRIES = 8
 _LEANER = 0.9
 #: Batches of half the planned size get a plan of their own once this many have come.
 _SMALL_BATCHES = 4
+_FEW_SHAPES = 3
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class _Need:
     preferred: Plan | None = None
 
 
-@dataclass
+@dataclass(eq=False)
 class _Entry:
     """A plan, with what has been learnt about the batches that it can take."""
 
@@ -69,6 +70,7 @@ class Runner:
         self._entries: dict[object, list[_Entry]] = {}
         self._in_force: tuple[_Entry, Step] | None = None
         self._stack = ExitStack()
+        self._shapes: set[object] = set()
         self._audits: dict[Plan, Audit] = {}
 
     def close(self) -> None:
@@ -78,6 +80,9 @@ class Runner:
     def step(self, batches: Sequence[Any]) -> Outcome:
         size = Size.of(list(batches))
         need = _Need("the model or the kind of batch has changed", preferred=self._given)
+        if self._turns_uneven(size):
+            self._entries.clear()
+            need = _Need("the batches vary in shape", preferred=self._given)
         for retries in range(_MOST_RETRIES):
             entry = self._entry_for(batches, size, need)
             step = None
@@ -107,6 +112,14 @@ class Runner:
             "The weights are those of the last whole update. Raise the budget or free some memory.",
             int(self._job.meter.budget / _LEANER),
         )
+
+    def _turns_uneven(self, size: Size) -> bool:
+        findings = self._job.findings
+        if findings.uneven or not findings.compiles_by_shape:
+            return False
+        self._shapes.add(frozenset(size.shapes.values()))
+        findings.uneven = len(self._shapes) > _FEW_SHAPES
+        return findings.uneven
 
     def _learn(self, error: BaseException, entry: _Entry, size: Size, retries: int) -> _Need:
         plan = entry.plan
@@ -158,11 +171,11 @@ class Runner:
             entry.failed.append(size)
             return self._entry_for(batches, size, self._larger_batch())
         is_small = 2 * size.elements <= entry.planned_for.elements and entry.plan._strained and not self._given
-        entry.small_batches += is_small and entry is entries[0]
+        entry.small_batches += is_small
         if entry.small_batches == _SMALL_BATCHES:
             entry.small_batches += 1
             faster = self._add(batches, size, _Need("smaller batches"))
-            entries.insert(0, entries.pop())
+            entries.insert(entries.index(entry), entries.pop())
             faster.failed.append(entry.planned_for)
             return faster
         return entry

@@ -79,6 +79,7 @@ class Trace:
     backward_start: int = NEVER
     #: Modules that the model's own checkpointing calls again.
     rerun: set[str] = field(default_factory=set)
+    cudnn_attention: bool = False
 
 
 class _Handle:
@@ -160,6 +161,7 @@ class Tracer(_torch.TorchDispatchMode):
             self._touch(tensor, work)
         formula = flop_registry.get(_torch.op_packet(op))
         if formula is not None:
+            self.trace.cudnn_attention |= "cudnn_attention" in _torch.op_name(op)
             with suppress(Exception):  # Some formulas refuse grouped heads and the like.
                 work.flops, work.dtype = formula(*args, **kwargs, out_val=result), inputs[0].dtype
         self.trace.ops.append(work)

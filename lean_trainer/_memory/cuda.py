@@ -101,6 +101,7 @@ class CudaMeter(Meter):
                 self._read_context()
             self._read_peak(reading)
             if grown:
+                torch.cuda.reset_peak_memory_stats(self._device)  # That peak stood beside a smaller context.
                 self._cap(self.budget - CONTEXT_MARGIN)
 
     def foreign_bytes(self) -> int:

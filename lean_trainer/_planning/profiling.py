@@ -57,6 +57,7 @@ def profile(
                 break
         else:
             job.findings.arrival = trace.arrivals
+            job.findings.compiles_by_shape |= trace.cudnn_attention
             sizes = {p: p.numel() * dtypes[p].itemsize for p in dtypes if p.requires_grad}
             measured = Profile(trace, rows / count, machine, sizes)
             _take_precautions(job, batch, _CHEAP_COPY * measured.peaks((), 1.0, "freed")[0])
