@@ -71,6 +71,7 @@ class Runner:
         self._in_force: tuple[_Entry, Step] | None = None
         self._stack = ExitStack()
         self._shapes: set[object] = set()
+        self._forgone = 0
         self._audits: dict[Plan, Audit] = {}
 
     def close(self) -> None:
@@ -162,6 +163,7 @@ class Runner:
         entry = next((entry for entry in entries if entry.may_fit(size)), None)
         if entry is None:
             return self._add(batches, size, need)
+        entry = self._worth_switching_to(entry, entries, size)
         if not entry.has_fitted(size) and not entry.plan._retryable:
             # A step that updates inside backward cannot be taken back, so a new size gets a trial first.
             self.close()
@@ -179,6 +181,13 @@ class Runner:
             faster.failed.append(entry.planned_for)
             return faster
         return entry
+
+    def _worth_switching_to(self, fastest: _Entry, entries: list[_Entry], size: Size) -> _Entry:
+        """Moving a card's weights and state takes longer than a step, so it waits for a run of batches that gain."""
+        layout = self.plan._layout if self.plan and self._job.device.type == "cuda" else fastest.plan._layout
+        nearest = next((entry for entry in entries if entry.plan._layout == layout and entry.may_fit(size)), fastest)
+        self._forgone = 0 if nearest is fastest else self._forgone + 1
+        return fastest if self._forgone >= _SMALL_BATCHES else nearest
 
     def _add(self, batches: Sequence[Any], size: Size, need: _Need) -> _Entry:
         self.close()

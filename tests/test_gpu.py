@@ -214,7 +214,7 @@ def test_the_minimum_that_a_refusal_names_works(short_by):
 
 def test_a_larger_batch_gets_a_leaner_plan_and_short_ones_keep_theirs():
     start = tower(8, 512)
-    batches = [*classes(512), *classes(65536, count=1), *classes(512)]
+    batches = [*classes(512), *classes(65536, count=1), *classes(512, count=5)]
     reference, model = reference_of(start, batches, optimizer=adamw), copy.deepcopy(start)
     result = fit_watched(Trainer(model, idle_bytes() + 1500 * MB, optimizer=adamw, fidelity="exact"), batches)
     assert drift(model, reference, start) < TOLERANCE["exact"]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,8 +30,7 @@ class Block:
     until: str | None = None
 
 
-@dataclass(frozen=True)
-class Span:
+class Span(NamedTuple):
     """One execution of a block."""
 
     start: int
@@ -86,14 +85,18 @@ class Profile:
         self._traffic = np.array([(op.fixed_bytes, op.scaled_bytes) for op in trace.ops]) / machine.bandwidth
         self._launches = np.cumsum([0, *(op.launches for op in trace.ops)])
         self._recomputations: dict[Span, _Recomputation] = {}
+        self._interiors: dict[Span, float] = {}
         self._timelines: dict[tuple[Block, ...], Floats] = {}
         self._peaks: dict[object, tuple[int, int]] = {}
         self._times: dict[object, tuple[float, float]] = {}
 
     def interior_bytes(self, span: Span) -> float:
         """What a span saves for its backward and would otherwise have let go of."""
-        own = self._recomputation(span).allocations
-        return float((self._sizes[own[self._freed[own] <= span.end + 1]] @ (1, self.scale)).sum())
+        if span not in self._interiors:
+            saved = self._saved[slice(*np.searchsorted(self._packed, (span.start + 1, span.end + 1)))]
+            own = np.unique(saved[(self._born[saved] > span.start) & (self._freed[saved] <= span.end + 1)])
+            self._interiors[span] = float((self._sizes[own] @ (1, self.scale)).sum())
+        return self._interiors[span]
 
     def peaks(self, blocks: tuple[Block, ...], share: float, gradients: Gradients) -> tuple[int, int]:
         """The most that a pass over `share` of the rows allocates, in its forward and in its backward."""

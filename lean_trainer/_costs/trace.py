@@ -168,7 +168,8 @@ class Tracer(_torch.TorchDispatchMode):
         return result
 
     def _scales(self, tensor: Tensor, from_batch: bool) -> bool:
-        if tensor.numel() <= 1 or _outline(tensor) in self._weight_shapes:
+        activation = from_batch and self.now < self.trace.backward_start
+        if tensor.numel() <= 1 or (not activation and _outline(tensor) in self._weight_shapes):
             return False
         return from_batch or self.now > self.trace.backward_start or len(tensor) == self._rows
 

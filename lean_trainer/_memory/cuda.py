@@ -10,6 +10,7 @@ from contextlib import contextmanager, nullcontext
 import torch
 
 from lean_trainer import _torch
+from lean_trainer._memory.host import reusing_pinned_pages
 from lean_trainer._memory.meter import Held, Meter, Reading
 from lean_trainer._memory.sizes import format_bytes
 from lean_trainer._memory.storages import bytes_on
@@ -46,7 +47,7 @@ class CudaMeter(Meter):
         self.peak = 0
         self._outer_fraction = torch.cuda.get_per_process_memory_fraction(self._device)
         segments = nullcontext() if sys.platform == "win32" else _torch.expandable_segments()
-        with torch.cuda.device(self._device), segments:
+        with torch.cuda.device(self._device), segments, reusing_pinned_pages():
             try:
                 self._foreign = 0
                 self.refresh()

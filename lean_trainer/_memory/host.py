@@ -3,6 +3,8 @@
 import contextlib
 import mmap
 import os
+import weakref
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
@@ -40,17 +42,49 @@ class _LockedPages(mmap.mmap):
                 torch.cuda.cudart().cudaHostUnregister(self.address)
 
 
+class _Pool:
+    """Locking takes a third of a second a gigabyte, so pages are kept for the next plan that needs them."""
+
+    def __init__(self) -> None:
+        self.spare: dict[int, list[_LockedPages]] | None = None
+
+    def take(self, size: int) -> _LockedPages:
+        if self.spare and self.spare.get(size):
+            torch.cuda.synchronize()  # A copy from its last use may still be on its way.
+            return self.spare[size].pop()
+        pages = _LockedPages(-1, size, access=mmap.ACCESS_COPY)
+        # Huge pages lock faster, and a loader's forked workers must not copy locked ones.
+        for advice in ("MADV_HUGEPAGE", "MADV_DONTFORK"):
+            with contextlib.suppress(AttributeError, OSError):
+                pages.madvise(getattr(mmap, advice))
+        address = torch.frombuffer(pages, dtype=torch.uint8).data_ptr()
+        if int(torch.cuda.cudart().cudaHostRegister(address, size, 0)) != 0:
+            raise MemoryError("The host could not lock more memory. Free some, or raise the budget.")
+        pages.address, pages.owner = address, os.getpid()
+        return pages
+
+    def give(self, pages: _LockedPages) -> None:
+        if self.spare is not None:
+            self.spare.setdefault(len(pages), []).append(pages)
+
+
+_pool = _Pool()
+
+
+@contextlib.contextmanager
+def reusing_pinned_pages() -> Iterator[None]:
+    _pool.spare = {}
+    try:
+        yield
+    finally:
+        _pool.spare = None
+
+
 def pinned_like(like: Tensor) -> Tensor:
     """An empty page-locked tensor. `pin_memory=True` would round its size up to a power of two."""
-    pages = _LockedPages(-1, max(like.nbytes, like.element_size()), access=mmap.ACCESS_COPY)
-    # Huge pages lock faster, and a loader's forked workers must not copy locked ones.
-    for advice in ("MADV_HUGEPAGE", "MADV_DONTFORK"):
-        with contextlib.suppress(AttributeError, OSError):
-            pages.madvise(getattr(mmap, advice))
+    pages = _pool.take(max(like.nbytes, like.element_size()))
     flat = torch.frombuffer(pages, dtype=like.dtype)
-    if int(torch.cuda.cudart().cudaHostRegister(flat.data_ptr(), flat.nbytes, 0)) != 0:
-        raise MemoryError("The host could not lock more memory. Free some, or raise the budget.")
-    pages.address, pages.owner = flat.data_ptr(), os.getpid()
+    weakref.finalize(flat.untyped_storage(), _pool.give, pages)
     return flat.as_strided(like.shape, dense_strides(like))
 
 

@@ -13,6 +13,7 @@ HOST = torch.device("cpu")
 SIXTEEN_BITS = (torch.float16, torch.bfloat16)
 #: A conversion works through a tensor in about this many slices, to keep its temporaries small.
 CONVERSION_SLICES = 8
+_SMALL_FOR_A_CARD = 1 << 22
 
 
 def full_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -239,7 +240,7 @@ def _empty_on(device: torch.device, like: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _slices(tensor: Tensor) -> list[slice | None]:
-    if tensor.ndim < 2:
+    if tensor.ndim < 2 or (tensor.is_cuda and tensor.numel() <= _SMALL_FOR_A_CARD):
         return [None]
     rows = -(-len(tensor) // CONVERSION_SLICES) or 1
     return [slice(start, start + rows) for start in range(0, len(tensor), rows)]

@@ -20,7 +20,7 @@ class Plan:
     _device: str = ""
     _grain: int = 1
     _notes: tuple[str, ...] = ()
-    _seconds: float = 0.0
+    _layout: object = None
     #: Whether a step can be taken back until its backward pass ends, and whether the budget cost it speed.
     _retryable: bool = True
     _strained: bool = False

@@ -162,7 +162,7 @@ class Planner:
             str(job.device),
             chosen.grain,
             tuple(notes),
-            chosen.seconds,
+            chosen.layout,
             chosen.retryable,
             strained,
         )

@@ -30,6 +30,8 @@ class Candidate:
     seconds: float
     piece_rows: int | None
     retryable: bool
+    #: Plans that differ in this keep their weights or state in another format or place.
+    layout: object
 
     @classmethod
     def of(cls, basis: Basis, strategies: Choice, grain: int) -> "Candidate":
@@ -48,6 +50,7 @@ class Candidate:
             cost._seconds(),
             cost._piece_rows,
             not cost._in_backward,
+            (basis.narrow_gradient_bytes, cost._offloaded),
         )
 
     @property

@@ -12,6 +12,7 @@ from lean_trainer._costs.trace import Call
 _COVERAGE = 0.6
 #: A finer partition must be this much leaner to be preferred.
 _WORTH = 0.95
+_ROUNDS, _FINEST = 24, 16
 #: And by this much more if it needs tapes, which cost the host more time.
 _WORTH_TAPING = 0.9
 
@@ -23,11 +24,13 @@ def find_blocks(profile: Profile, avoid: frozenset[str], *, tapes: bool) -> tupl
     seen = set()
     for taping in (False, True)[: 1 + tapes]:
         finder = _Finder(profile, avoid, taping)
-        limit = finder.interior(profile.trace.root)
+        limit = total = finder.interior(profile.trace.root)
         best_peak *= _WORTH_TAPING if taping else 1
-        for _ in range(24):
+        for _ in range(_ROUNDS):
             limit /= 1.5
             blocks = tuple(dict.fromkeys(block for block, size in finder.inside(profile.trace.root, limit) if size))
+            if blocks in seen and limit * _FINEST < total / max(1, len(blocks)):  # Nothing is cut any finer.
+                break
             if blocks and blocks not in seen:
                 seen.add(blocks)
                 peak = max(profile.peaks(blocks, 1.0, "freed"))

@@ -38,7 +38,9 @@ class ChunkedLoss(Strategy):
         # The output layer is the last one or the widest, and the profile shows whether the guess was right.
         widest = max(linear.out_features for linear in linears.values())
         wide = [name for name, linear in linears.items() if linear.out_features == widest]
-        return [self._with(_heads=tuple(dict.fromkeys([*(wide if len(wide) == 1 else ()), list(linears)[-1]])))]
+        heads = tuple(dict.fromkeys([*(wide if len(wide) == 1 else ()), list(linears)[-1]]))
+        narrow = all(linears[name].out_features <= linears[name].in_features // 2 for name in heads)
+        return [self._with(_heads=heads, _idle=narrow)]
 
     def describe(self) -> str:
         return (
