@@ -25,7 +25,10 @@ def prose(name, rows, length):
 
 @pytest.mark.parametrize("name", ["distilbert/distilgpt2", "google/flan-t5-small"])
 def test_fine_tuning_in_60_percent_of_the_plain_peak(name):
-    ids = prose(name, 6, 192)
+    try:
+        ids = prose(name, 6, 192)
+    except OSError:
+        pytest.skip(f"cannot download {name}")
     if "t5" in name:
         model = transformers.AutoModelForSeq2SeqLM.from_pretrained(name)
         batch = {"input_ids": ids[:, :128].clone(), "labels": ids[:, 128:].clone()}
