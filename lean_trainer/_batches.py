@@ -2,8 +2,7 @@
 
 import copy
 import dataclasses
-import itertools
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +14,7 @@ from torch.nn.utils.rnn import PackedSequence
 Path = tuple[Any, ...]
 
 
-def _children(value: Any) -> dict[Any, Any] | None:
+def children_of(value: Any) -> dict[Any, Any] | None:
     if isinstance(value, Mapping):
         return dict(value.items())
     if isinstance(value, list | tuple) and not isinstance(value, PackedSequence | torch.Size):
@@ -25,7 +24,7 @@ def _children(value: Any) -> dict[Any, Any] | None:
     return None
 
 
-def _rebuild(value: Any, children: dict[Any, Any]) -> Any:
+def rebuild(value: Any, children: dict[Any, Any]) -> Any:
     if isinstance(value, MutableMapping):
         rebuilt = copy.copy(value)
         for key, child in children.items():
@@ -44,10 +43,10 @@ def _rebuild(value: Any, children: dict[Any, Any]) -> Any:
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     """The same structure in new containers, with `function` applied to all that is not one."""
-    children = _children(value)
+    children = children_of(value)
     if children is None:
         return function(value)
-    return _rebuild(value, {key: map_leaves(function, child) for key, child in children.items()})
+    return rebuild(value, {key: map_leaves(function, child) for key, child in children.items()})
 
 
 def tensors(value: Any, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:
@@ -57,7 +56,7 @@ def tensors(value: Any, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:
     elif isinstance(value, PackedSequence):
         yield path, value.data
     elif len(path) < 6:
-        children = _children(value)
+        children = children_of(value)
         if children is None and not callable(value):
             children = getattr(value, "__dict__", None)
         for key, child in (children or {}).items():
@@ -104,60 +103,3 @@ class Size:
             path in other.shapes and all(a <= b for a, b in zip(shape, other.shapes[path], strict=False))
             for path, shape in self.shapes.items()
         )
-
-
-@dataclass(frozen=True)
-class Rows:
-    """A guess at which parts of a batch have one entry for each row. It is tested before it is trusted."""
-
-    count: int
-    paths: frozenset[Path]
-    #: Whether some tensor has no rows, as a shared mask or a graph's edges do.
-    has_shared: bool
-
-    @classmethod
-    def of(cls, batch: Any) -> "Rows | None":
-        lengths = dict(_lengths(batch, (), lists=False))
-        listed = dict(_lengths(batch, (), lists=True))
-        # A list is an axis of rows, such as one of images, where its length agrees with the rest.
-        if listed and len(set(listed.values())) == 1:
-            lengths = listed
-        if not lengths:
-            return None
-        counts = list(lengths.values())
-        count = max(counts, key=lambda n: (counts.count(n), n > 1))
-        paths = {path for path, n in (lengths | listed).items() if n == count}
-        return cls(count, frozenset(paths), len(set(counts)) > 1)
-
-    def take(self, batch: Any, rows: slice | Sequence[int], path: Path = ()) -> Any:
-        if path in self.paths:
-            if isinstance(batch, list | tuple) and not isinstance(rows, slice):
-                return type(batch)(batch[row] for row in rows)
-            return batch[rows if isinstance(rows, slice) else list(rows)]
-        children = _children(batch)
-        if children is None:
-            return batch
-        return _rebuild(batch, {key: self.take(child, rows, (*path, key)) for key, child in children.items()})
-
-    def recount(self, batch: Any) -> "Rows | None":
-        """The same cut for another batch, or None where it does not apply."""
-        lengths = dict(_lengths(batch, (), lists=False)) | dict(_lengths(batch, (), lists=True))
-        counts = {lengths.get(path) for path in self.paths}
-        count = counts.pop()
-        return None if counts or count is None else dataclasses.replace(self, count=count)
-
-    def split(self, batch: Any, pieces: int) -> list[Any]:
-        size, longer = divmod(self.count, pieces)
-        edges = [index * size + min(index, longer) for index in range(pieces + 1)]
-        return [self.take(batch, slice(a, b)) for a, b in itertools.pairwise(edges) if b > a]
-
-
-def _lengths(value: Any, path: Path, *, lists: bool) -> Iterator[tuple[Path, int]]:
-    if isinstance(value, Tensor | np.ndarray):
-        if value.ndim:
-            yield path, len(value)
-    elif lists and path and type(value) in (list, tuple):
-        yield path, len(value)
-    else:
-        for key, child in (_children(value) or {}).items():
-            yield from _lengths(child, (*path, key), lists=lists)

@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from lean_trainer import _batches
-from lean_trainer._batches import Rows, Size
+from lean_trainer._batches import Size
+from lean_trainer._rows import Rows
 
 SplitFunction = Callable[[Any, int], Sequence[Any]]
 
@@ -13,6 +14,7 @@ class Cutter:
     def __init__(self, own: SplitFunction | None) -> None:
         self._own = own
         self._layouts: dict[frozenset[Any], Rows] = {}
+        self._reconsidered: set[frozenset[Any]] = set()
 
     def _layout(self, batch: Any) -> Rows | None:
         """Keeps the first guess for a kind of batch, which is the one that was tested."""
@@ -23,6 +25,23 @@ class Cutter:
         if rows is not None and rows.count > 1:
             self._layouts[kind] = rows
         return rows
+
+    def guess_again(self, batch: Any, passes: Callable[[], bool]) -> bool:
+        """Puts each other guess in force in turn, and keeps the first that passes."""
+        layout, kind = None if self._own else self._layout(batch), Size.of(batch).kind
+        if layout is None or kind in self._reconsidered:
+            return False
+        self._reconsidered.add(kind)
+        kept = False
+        try:
+            for other in layout.alternatives(batch):
+                self._layouts[kind] = other
+                if kept := passes():
+                    break
+        finally:
+            if not kept:
+                self._layouts[kind] = layout
+        return kept
 
     def rows(self, batch: Any) -> int:
         """The number of rows, or 1 for a batch that cannot be cut."""

@@ -33,6 +33,10 @@ class DoubleBackward(BaseException):
     """
 
 
+class OtherRows(BaseException):
+    """The batch's rows have turned out to be on other axes, so its profiles no longer hold."""
+
+
 def unknown(kind: str, name: str, known: Iterable[str]) -> ValueError:
     """The error for a misspelt name."""
     choices = sorted(known)

@@ -58,7 +58,7 @@ LOSSES = {
 
 @st.composite
 def runs(draw):
-    seed(draw(st.integers(0, 99)))
+    torch.manual_seed(draw(st.integers(0, 99)))
     layers = [LAYERS[name]() for name in draw(st.lists(st.sampled_from([*LAYERS, "residual"]), min_size=2, max_size=7))]
     model = nn.Sequential(nn.Linear(8, 16), *layers, *layers[: draw(st.integers(0, 1))], nn.Linear(16, 48))
     batches = []

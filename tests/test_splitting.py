@@ -212,18 +212,35 @@ class Encoder(nn.Module):
         return x
 
 
-def test_time_major_input_whose_length_equals_its_rows():
-    batches = [(torch.randn(16, 16, 8), torch.randn(16, 16, 8)) for _ in range(2)]
-    assert "microbatch" not in compare(Encoder(False), batches, share=0.7).names
+@pytest.mark.parametrize("length", [16, 12])
+def test_time_major_input_is_cut_on_its_second_axis(length):
+    batches = [(torch.randn(length, 16, 8), torch.randn(length, 16, 8)) for _ in range(2)]
+    assert "microbatch" in compare(Encoder(False), batches, share=0.7, exclude=["checkpointing"]).names
+
+
+@pytest.mark.parametrize("length", [32, 48])
+def test_a_time_major_lstm_with_one_label_a_row_fits_in_half(length):
+    def loss(model, batch):
+        return F.cross_entropy(model(batch[0])[0][-1], batch[1])
+
+    batches = [(torch.randn(length, rows, 8), torch.randint(16, (rows,))) for rows in (32, 32, 20)]
+    assert "microbatch" in compare(nn.LSTM(8, 16, 2), batches, loss=loss, share=0.5).names
+
+
+def test_faint_attention_across_the_first_axis_is_found_from_shapes():
+    def loss(model, batch):
+        x = model(batch[0])
+        return (x + 1e-6 * F.scaled_dot_product_attention(*[x[None, None]] * 3)[0, 0]).square().mean()
+
+    with pytest.raises(ValueError, match="works across the rows"):
+        with_loss(loss)(tower(1), strategies=["microbatch"]).fit(classes())
 
 
 @pytest.mark.parametrize("length", [16, 12])
-def test_a_shared_square_mask(length):
+def test_a_shared_square_mask_is_not_cut(length):
     mask = nn.Transformer.generate_square_subsequent_mask(length)
     batches = [(torch.randn(16, length, 8), mask, torch.randn(16, length, 8)) for _ in range(2)]
-    assert (
-        "microbatch" in compare(Encoder(True), batches, share=0.7, exclude=["checkpointing"] * (length != 16)).names
-    ) == (length != 16)
+    assert "microbatch" in compare(Encoder(True), batches, share=0.7, exclude=["checkpointing"]).names
 
 
 def test_a_packed_sequence_is_not_cut():

@@ -151,9 +151,17 @@ def _foreseen_bytes(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> i
                         inputs[1]["device"] = torch.device("meta")
                     result = op(*inputs[0], **inputs[1])
                     _foreseen[key] = sum(s.nbytes() for _, s in new_storages(op, inputs, result))
+            if _torch.op_name(op) == "mkldnn_rnn_layer":
+                _foreseen[key] += _lstm_workspace(*args[0].shape, hidden=args[2].shape[1])
         return _foreseen[key]
     except Exception:
         return 0
+
+
+def _lstm_workspace(length: int, rows: int, features: int, *, hidden: int) -> int:
+    """oneDNN returns about this much beside an LSTM's output, and the meta kernel leaves it out."""
+    gates, cell, state = (-(-width // 16) * 16 for width in (4 * hidden, hidden, max(features, hidden)))
+    return int(4.16 * rows * (length * (gates + cell) + 2 * (length + 1) * (3 * state + 2 * cell)))
 
 
 def _signature(value: Any) -> Any:

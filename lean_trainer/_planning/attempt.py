@@ -10,6 +10,7 @@ import torch
 
 from lean_trainer._batches import Size
 from lean_trainer._costs.machine import machine_for
+from lean_trainer._errors import OtherRows, Unsuitable
 from lean_trainer._job import Job
 from lean_trainer._planning.catalogue import Catalogue, arithmetic
 from lean_trainer._planning.rules import Rules
@@ -163,7 +164,12 @@ class Attempt:
     def _learn_how_losses_add(self, candidate: Candidate) -> bool:
         job = self._job
         if candidate.piece_rows and not self._proven:
-            smallest = self._prove(candidate, candidate.piece_rows)
+            try:
+                smallest = self._prove(candidate, candidate.piece_rows)
+            except Unsuitable:
+                if job.cutter.guess_again(self.batch, lambda: self._is_provable(candidate)):
+                    raise OtherRows from None
+                raise
             self._proven = self._weighed = True
             if smallest > job.findings.smallest_piece:
                 job.findings.smallest_piece = smallest
@@ -172,6 +178,13 @@ class Attempt:
         if job.accumulate > 1 and not self._weighed:
             learn_weighting(job, _profiled(candidate), self.batch, self._limit)
             self._weighed = True
+        return True
+
+    def _is_provable(self, candidate: Candidate) -> bool:
+        try:
+            self._prove(candidate, candidate.piece_rows or 1)
+        except (Unsuitable, torch.OutOfMemoryError):
+            return False
         return True
 
     def _prove(self, candidate: Candidate, rows: int) -> int:

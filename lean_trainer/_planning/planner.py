@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from lean_trainer._errors import BudgetError, DoubleBackward, Unsuitable
+from lean_trainer._errors import BudgetError, DoubleBackward, OtherRows, Unsuitable
 from lean_trainer._job import Job
 from lean_trainer._memory.sizes import format_bytes
 from lean_trainer._optim.weights import SIXTEEN_BITS
@@ -60,6 +60,8 @@ class Planner:
                 return self._plan(batches, preferred, leaner)
             except DoubleBackward:
                 job.findings.double_backward = True
+            except OtherRows:
+                continue
             except (RuntimeError, ValueError, TypeError) as error:
                 if isinstance(error, BudgetError) or not self._widen_frozen():
                     raise

@@ -96,6 +96,10 @@ class FlowRecorder(_torch.TorchDispatchMode):
 
 def _axis_length(name: str, named: dict[str, Any]) -> int:
     tensor = next(tensors_in(named))
+    if name.startswith("_scaled_dot_product"):
+        return tensor.shape[-2]
+    if name == "convolution":
+        return sum(tensor.shape[1:])
     if name not in _ALONG_AN_AXIS or not tensor.ndim:
         return 0
     dims = named.get("dims", named.get("dim", -1))

@@ -1,6 +1,7 @@
 """Runs the user's code so that it leaves no trace."""
 
 import traceback
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -22,7 +23,6 @@ class Effects:
 
     random: bool = False
     stateful: tuple[str, ...] = ()
-    wrote_batch: bool = False
 
 
 @contextmanager
@@ -36,7 +36,9 @@ def sandbox(job: Job, setup: Setup, batches: Sequence[Any]) -> Iterator[Effects]
     setup.forward_contexts.extend(contexts)
     effects = Effects()
     try:
-        yield effects
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # They may be about a cut that is then dropped. A real step gives its own.
+            yield effects
     finally:
         del setup.forward_contexts[-len(contexts) :]
         gradients.clear(job.weights.parameters())
@@ -44,11 +46,10 @@ def sandbox(job: Job, setup: Setup, batches: Sequence[Any]) -> Iterator[Effects]
         replaced = owners.keys() - _owners(job).keys()
         effects.random = bool(guard.generators) or past.generators_moved()
         effects.stateful = tuple(dict.fromkeys(name for key, (name, _) in owners.items() if key in written | replaced))
-        effects.wrote_batch = any(id(tensor) in written for tensor in given)
         job.findings.written |= (
             {id(tensor): tensor for tensor in own if id(tensor) in written} | guard.generators | job.own_generators()
         )
-        job.findings.copies_batch |= effects.wrote_batch
+        job.findings.copies_batch |= any(id(tensor) in written for tensor in given)
         past.restore()
         guard.restore()
 
