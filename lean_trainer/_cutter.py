@@ -31,7 +31,6 @@ class Cutter:
         layout, kind = None if self._own else self._layout(batch), Size.of(batch).kind
         if layout is None or kind in self._reconsidered:
             return False
-        self._reconsidered.add(kind)
         kept = False
         try:
             for other in layout.alternatives(batch):
@@ -39,7 +38,9 @@ class Cutter:
                 if kept := passes():
                     break
         finally:
-            if not kept:
+            if kept:
+                self._reconsidered.add(kind)
+            else:
                 self._layouts[kind] = layout
         return kept
 

@@ -1,5 +1,6 @@
 """Measures the step under one set of profiled strategies, on a few rows of the batch."""
 
+import contextlib
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +13,7 @@ from lean_trainer._costs.cost import Basis
 from lean_trainer._costs.machine import machine_for
 from lean_trainer._costs.profile import Profile
 from lean_trainer._costs.trace import Trace, Tracer
-from lean_trainer._errors import Unsuitable
+from lean_trainer._errors import OtherRows, Unsuitable
 from lean_trainer._forward import Forward, applied, working_dtypes
 from lean_trainer._job import Job
 from lean_trainer._planning.sandbox import Effects, released, sandbox
@@ -35,26 +36,37 @@ def profile(
     rows = job.cutter.rows(batch)
     machine = machine_for(job.device)
     failure: Exception | None = None
+    cut_failed = False
+
+    def run(count: int) -> tuple[int, Setup, dict[Tensor, torch.dtype], tuple[Trace, Effects, bool]]:
+        if count < job.cutter.rows(batch):
+            sample = job.cutter.head(batch, count)
+            count = job.cutter.rows(sample)
+        else:
+            sample = batch
+        with job.on_host(on_host), applied(job, strategies, trial=True) as setup, job.meter.measure(limit):
+            dtypes = working_dtypes(job, setup)
+            job.weights.arrange(job.device, dtypes, near=())
+            return count, setup, dtypes, _record(job, setup, sample, count)
+
+    def runs_on_two_rows() -> bool:
+        with contextlib.suppress(Exception):
+            return bool(run(2))
+        return False
+
     for count in _row_counts(rows, whole or job.cutter.is_doubtful(batch)):
-        sample = batch if count == rows else job.cutter.head(batch, count)
-        count = rows if count == rows else job.cutter.rows(sample)
         try:
-            with (
-                job.on_host(on_host),
-                applied(job, strategies, trial=True) as setup,
-                job.meter.measure(limit),
-            ):
-                dtypes = working_dtypes(job, setup)
-                job.weights.arrange(job.device, dtypes, near=())
-                trace, effects, finite = _record(job, setup, sample, count)
+            count, setup, dtypes, (trace, effects, finite) = run(count)
         except Exception as error:
             if isinstance(error, Unsuitable):
                 raise
             # Only the whole batch can show that an error is the user's, and not the cut's.
             if count == rows or failure is None:
                 failure = released(error)
-            if count == rows and not isinstance(error, torch.OutOfMemoryError):
-                break
+            if not isinstance(error, torch.OutOfMemoryError):
+                cut_failed = count < rows
+                if count == rows:
+                    break
         else:
             job.findings.arrival = trace.arrivals
             job.findings.compiles_by_shape |= trace.cudnn_attention
@@ -64,6 +76,9 @@ def profile(
             facts = (effects.random, effects.stateful, finite)
             return Basis(job, measured, machine, dtypes, setup._compute_dtype, rows, *facts, job.meter.foreign_bytes())
     assert failure is not None
+    # The whole batch is too large, and the first guess at its rows may have made the few fail.
+    if cut_failed and job.cutter.guess_again(batch, runs_on_two_rows):
+        raise OtherRows
     raise failure
 
 
