@@ -1,65 +1,55 @@
-"""One configuration in a process of its own. `speed.py` starts it and reads its last line."""
+"""One configuration, inside the process that it has to itself."""
 
-import json
-import statistics
-import sys
-import time
-from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
+import batch_finder
+import lean
+import loop
 import torch
-from torch import nn
-from workloads import WORKLOADS
+from clock import Clock
+from hand import RECIPES
+from rows import Row
+from workloads import WORKLOADS, Batch, built
 
-from lean_trainer import Trainer
-
-STEPS, WARM_UP, RATE = 16, 8, 1e-5
-
-
-def plain(model: nn.Module, loader: list[Any], ends: list[float]) -> dict[str, Any]:
-    model.cuda()
-    optimizer = torch.optim.AdamW(model.parameters(), lr=RATE, fused=True)
-    for batch in loader[:STEPS]:
-        with torch.autocast("cuda", torch.bfloat16):
-            loss = model(**{name: tensor.cuda(non_blocking=True) for name, tensor in batch.items()})["loss"]
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        torch.cuda.synchronize()
-        ends.append(time.perf_counter())
-    return {"loss": loss.item()}
+#: The context grows as kernels load, which no cap on the allocator covers.
+_CONTEXT_GROWTH = 200 * 10**6
 
 
-def lean(model: nn.Module, loader: list[Any], ends: list[float], budget: str, fidelity: str) -> dict[str, Any]:
-    class Timed(Trainer):
-        def on_step_end(self) -> None:
-            torch.cuda.synchronize()
-            ends.append(time.perf_counter())
-            if self.state.step == STEPS:
-                self.stop()
-
-    trainer = Timed(model, budget, lr=RATE, fidelity=fidelity)
-    result = trainer.fit(loader)
-    names = [strategy.name for strategy in result.plan.strategies]
-    return {
-        "loss": result.losses[-1],
-        "predicted": result.plan.predicted_bytes,
-        "budget": trainer.budget,
-        "plan": names,
-    }
-
-
-def main(name: str, budget: str = "plain", fidelity: str = "standard") -> None:
+def measure(runner: str, row: Row, *, verbose: bool, profile_to: Path | None, capped: bool = True) -> dict[str, Any]:
+    model, cycle = built(row.workload)
+    accumulate, rows = WORKLOADS[row.workload].accumulate, len(next(iter(cycle[0].values())))
+    loader = long_loader(cycle)
+    if verbose:
+        lean.log_everything()
+    if capped and row.bytes and runner in ("hand", "transformers"):
+        _cap_allocator(row.bytes)
     torch.manual_seed(0)
-    model, batch = WORKLOADS[name].model(), WORKLOADS[name].batch()
-    print("ready", flush=True)
-    sys.stdin.readline()  # Models are built side by side, and then measured one at a time.
-    loader = [{key: tensor.pin_memory() for key, tensor in batch.items()}] * 10_000
-    ends = [time.perf_counter()]
-    report = plain(model, loader, ends) if budget == "plain" else lean(model, loader, ends, budget, fidelity)
-    durations = [end - start for start, end in pairwise(ends)]
-    print(json.dumps({**report, "first": durations[0], "step": statistics.median(durations[WARM_UP:])}))
+    clock = Clock(profile_to=profile_to, title=f"{runner} {row}")
+    if runner == "plain":
+        report = {"loss": loop.run(loop.plain(model), loader, accumulate, clock)}
+    elif runner == "hand":
+        # Holes between the allocator's blocks would break a tight budget.
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+        recipe = RECIPES[row]
+        report = {"loss": loop.run(recipe.build(model), loader, accumulate, clock), "recipe": recipe.description}
+    elif runner == "lean":
+        report = lean.train(model, loader, accumulate, clock, row)
+    else:
+        report = batch_finder.train(model, loader, accumulate, clock)
+    if "outcome" in report:
+        return report
+    report = {"batch_size": rows, "full_batch_size": rows} | report | clock.report(uneven=len(cycle) > 1)
+    return report | {"samples_per_second": report["batch_size"] * accumulate / report["seconds"]}
 
 
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+def long_loader(cycle: list[Batch]) -> list[Batch]:
+    """A run long enough that planning and compiling pay off, as they would in real training."""
+    pinned = [{name: tensor.pin_memory() for name, tensor in batch.items()} for batch in cycle]
+    return pinned * (10_000 // len(pinned))
+
+
+def _cap_allocator(budget: int) -> None:
+    free, total = torch.cuda.mem_get_info()
+    context = total - free - torch.cuda.memory_reserved() + _CONTEXT_GROWTH
+    torch.cuda.set_per_process_memory_fraction(min(max((budget - context) / total, 0.0), 1.0))

@@ -1,101 +1,106 @@
-"""Speed and memory of Trainer against a plain loop with bf16 autocast, fused AdamW and no memory limit.
+"""Speed and memory of Trainer, beside a plain loop, a configuration set by hand, and transformers.Trainer.
 
 python examples/benchmarks/speed.py                  # the rows that the docs quote
-python examples/benchmarks/speed.py llama:24GB mlp:6GB:exact
+python examples/benchmarks/speed.py llama:24GB mlp:free:exact --runners plain,lean
+python examples/benchmarks/speed.py llama:12GB:standard:+half,+checkpointing,-compile
 """
 
 import argparse
-import json
-import os
-import subprocess
+import functools
 import sys
-import threading
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
-HERE = Path(__file__).resolve().parent
-ROWS = ["llama:12GB", "t5:12GB", "gpt2:12GB", "resnet:7GB"]
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
-
-def start(row: str) -> subprocess.Popen[str]:
-    path = os.pathsep.join(filter(None, [str(HERE.parents[1]), os.environ.get("PYTHONPATH")]))
-    command = [sys.executable, str(HERE / "measure.py"), *row.split(":")]
-    return subprocess.Popen(
-        command,
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        text=True,
-        env=os.environ | {"PYTHONPATH": path},
-    )
+import results
+from results import Record
+from rows import DEFAULT_ROWS, FORM, RUNNERS, Row, configurations
+from table import tables
 
 
-def driver_bytes(pid: int) -> int:
-    query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
-    rows = (line.split(",") for line in subprocess.check_output(query, text=True).splitlines())
-    return max((int(used) << 20 for owner, used in rows if int(owner) == pid), default=0)
-
-
-@contextmanager
-def watching(pid: int) -> Iterator[list[int]]:
-    """Collects the driver's figure for a process, about twenty times a second."""
-    readings = [0]
-    done = threading.Event()
-
-    def poll() -> None:
-        while not done.wait(0.03):
-            readings.append(driver_bytes(pid))
-
-    watcher = threading.Thread(target=poll)
-    watcher.start()
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("rows", nargs="*", default=DEFAULT_ROWS, metavar="ROW", help=FORM)
+    parser.add_argument("--runners", default=",".join(RUNNERS), help="a subset of %(default)s")
+    parser.add_argument("--out", type=Path, default=Path("build/benchmarks"), help="results here are added to")
+    parser.add_argument("--merge", type=Path, nargs="+", default=[], metavar="JSON", help="results from elsewhere")
+    parser.add_argument("--timeout", type=float, default=240, help="seconds for each configuration")
+    parser.add_argument("--report-only", action="store_true", help="redo the table and the plot, without a GPU")
+    parser.add_argument("--verbose", action="store_true", help="show lean_trainer's debug log")
+    parser.add_argument("--profile", action="store_true", help="profile two more steps into profile.txt")
+    arguments = parser.parse_args()
+    arguments.runners = arguments.runners.split(",")
+    if not set(arguments.runners) <= set(RUNNERS):
+        parser.error(f"--runners takes a subset of {','.join(RUNNERS)}.")
+    if missing := [str(path) for path in arguments.merge if not path.is_file()]:
+        parser.error(f"--merge cannot find {', '.join(missing)}.")
     try:
-        yield readings
-    finally:
-        done.set()
-        watcher.join()
+        arguments.rows = [Row.parse(text) for text in arguments.rows]
+    except ValueError as error:
+        parser.error(str(error))
+    return arguments
 
 
-def finish(row: str, process: subprocess.Popen[str]) -> dict[str, Any] | None:
-    """Lets a waiting process run to its end."""
-    with watching(process.pid) as readings:
-        lines = process.communicate("\n")[0].splitlines()
-    print(f"--- {row}", *lines, sep="\n", flush=True)
-    return json.loads(lines[-1]) | {"memory": max(readings)} if process.returncode == 0 else None
+def measurements(arguments: argparse.Namespace) -> Iterator[Record]:
+    # A report needs none of these imports, and their order matters.
+    start = time.monotonic()
+    from processes import Child, find_machine, stay_forkable
+
+    stay_forkable()
+    from hand import RECIPES
+    from measure import measure
+    from workloads import built
+
+    imported = time.monotonic()
+    for row in arguments.rows:
+        built(row.workload)
+    print(f"Imports took {imported - start:.0f} s, and models {time.monotonic() - imported:.0f} s.")
+    machine = find_machine()
+    options = {"verbose": arguments.verbose, "profile_to": arguments.out / "profile.txt" if arguments.profile else None}
+    plains: dict[str, Record] = {}
+    for runner, row in configurations(arguments.rows, arguments.runners):
+        print(f"\n--- {runner} {row}")
+        start, work = time.monotonic(), functools.partial(measure, runner, row, **options)
+        if runner == "hand" and row not in RECIPES:
+            report = {"outcome": "none"}
+        else:
+            report = Child(work, arguments.timeout).finish()
+        if runner == "hand" and "out of memory" in report.get("error", ""):
+            print("Once more without the cap, to show by how much it misses the budget.")
+            report = Child(functools.partial(work, capped=False), arguments.timeout).finish()
+        record = {"runner": runner, "row": str(row), "time": time.time(), "machine": machine} | report
+        if runner == "plain":
+            plains[row.workload] = record
+        record = results.compared(record, plains.get(row.workload))
+        figures = [f"{key} {record[key]:.4g}" for key in ("seconds", "speed", "peak_bytes", "loss") if key in record]
+        summary = record.get("error") or record.get("outcome") or ", ".join(figures)
+        print(f"After {time.monotonic() - start:.0f} s: {summary[:300]}")
+        yield record
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("rows", nargs="*", default=ROWS, metavar="WORKLOAD:BUDGET[:FIDELITY]")
-    rows = parser.parse_args().rows
-    processes = {row: start(row) for row in dict.fromkeys([*(row.partition(":")[0] for row in rows), *rows])}
-    for process in processes.values():
-        assert process.stdout is not None
-        process.stdout.readline()
-    results = {row: finish(row, process) for row, process in processes.items()}
-
-    print("\n| Workload | Plain | Budget | Driver's peak | Predicted | Step | Speed | First update | Plan |")
-    print("|---" * 9 + "|")
-    broken = False
-    for row in rows:
-        name, budget, *_ = row.split(":")
-        plain, lean = results[name], results[row]
-        broken |= lean is None or lean["memory"] > lean["budget"]
-        if lean is None:
-            print(f"| {name} | | {budget} | failed |")
-            continue
-        cells = [
-            name,
-            f"{plain['step'] * 1e3:.0f} ms, {plain['memory'] / 1e9:.1f} GB" if plain else "does not run",
-            budget,
-            f"{lean['memory'] / 1e9:.2f} GB",
-            f"{lean['predicted'] / 1e9:.2f} GB",
-            f"{lean['step'] * 1e3:.0f} ms",
-            f"{plain['step'] / lean['step']:.2f}x" if plain else "",
-            f"{lean['first']:.0f} s",
-            ", ".join(lean["plan"]),
-        ]
-        print("| " + " | ".join(cells) + " |")
+    arguments = parse_arguments()
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    store, broken = arguments.out / "speed.json", False
+    records = results.merged(record for path in [store, *arguments.merge] for record in results.load(path))
+    for record in () if arguments.report_only else measurements(arguments):
+        records = results.merged([*records, record])
+        results.save(store, records)
+        broken |= record["runner"] == "lean" and ("error" in record or results.over_budget(record))
+    if not records:
+        sys.exit(f"There are no results in {store}.")
+    results.save(store, records)
+    text = tables(records)
+    (arguments.out / "speed.md").write_text(text, encoding="utf-8")
+    print(f"\n{text}")
+    try:
+        from plot import draw
+    except ImportError as error:
+        print(f"No plot: {error}.")
+    else:
+        draw(records, arguments.out / "speed.svg")
     return int(broken)
 
 

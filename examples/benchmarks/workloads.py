@@ -1,5 +1,7 @@
 """The shapes that the speed and memory figures are quoted on. Weights and data are random."""
 
+import functools
+import random
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -7,14 +9,19 @@ import torch
 import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
+from weights import build_quickly
+
+Batch = dict[str, Tensor]
 
 
 class Workload(NamedTuple):
     model: Callable[[], nn.Module]
-    batch: Callable[[], dict[str, Tensor]]
+    #: The loader repeats these.
+    cycle: Callable[[], list[Batch]]
+    accumulate: int = 1
 
 
-def text(rows: int, length: int, vocabulary: int) -> dict[str, Tensor]:
+def text(rows: int, length: int, vocabulary: int) -> Batch:
     ids = torch.randint(vocabulary, (rows, length))
     return {"input_ids": ids, "labels": ids.clone()}
 
@@ -70,15 +77,40 @@ class WideNetwork(nn.Module):
         return {"loss": F.mse_loss(self.layers(x).float(), y.float())}
 
 
+def small_llama() -> nn.Module:
+    sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 16, "num_attention_heads": 16}
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=32000, use_cache=False, **sizes))
+
+
+def uneven_text(batches: int, rows: int, longest: int, vocabulary: int) -> list[Batch]:
+    """Each batch has a length of its own. Padding is on the right, where causal attention needs no mask for it."""
+    draw = random.Random(0)
+    cycle = [text(rows, length, vocabulary) for length in draw.sample(range(longest // 8, longest + 1), batches)]
+    for batch in cycle:
+        length = batch["labels"].shape[1]
+        for row in range(1, rows):
+            end = draw.randint(length // 2, length)
+            batch["input_ids"][row, end:], batch["labels"][row, end:] = 0, -100
+    return cycle
+
+
 WORKLOADS = {
-    "llama": Workload(llama, lambda: text(8, 2048, 128256)),
-    "gpt2": Workload(gpt2, lambda: text(16, 1024, 50257)),
+    "llama": Workload(llama, lambda: [text(8, 2048, 128256)]),
+    "gpt2": Workload(gpt2, lambda: [text(16, 1024, 50257)]),
     "t5": Workload(
         EncoderClassifier,
-        lambda: {"input_ids": torch.randint(32128, (1, 512)), "labels": torch.randint(2, (1,))},
+        lambda: [{"input_ids": torch.randint(32128, (1, 512)), "labels": torch.randint(2, (1,))}],
     ),
     "resnet": Workload(
-        resnet, lambda: {"pixel_values": torch.randn(256, 3, 224, 224), "labels": torch.randint(1000, (256,))}
+        resnet, lambda: [{"pixel_values": torch.randn(256, 3, 224, 224), "labels": torch.randint(1000, (256,))}]
     ),
-    "mlp": Workload(WideNetwork, lambda: {"x": torch.randn(256, 8192), "y": torch.randn(256, 8192)}),
+    "mlp": Workload(WideNetwork, lambda: [{"x": torch.randn(256, 8192), "y": torch.randn(256, 8192)}]),
+    # A cycle is four updates, so the warm-up and the measured steps are two whole cycles each.
+    "uneven": Workload(small_llama, lambda: uneven_text(16, 8, 2048, 32000), accumulate=4),
 }
+
+
+@functools.cache
+def built(name: str) -> tuple[nn.Module, list[Batch]]:
+    """Cached, so that a forked child finds what its parent has built."""
+    return build_quickly(WORKLOADS[name].model), WORKLOADS[name].cycle()

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 import transformers
-from speed import watching
+from driver import watching
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 

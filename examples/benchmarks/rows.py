@@ -1,0 +1,73 @@
+"""What to measure: a workload, a budget, a fidelity, and any strategies picked by hand."""
+
+import re
+from dataclasses import dataclass
+
+WORKLOADS = ("llama", "t5", "gpt2", "resnet", "mlp", "uneven")
+FIDELITIES = ("exact", "standard", "compressed", "any", "auto")
+RUNNERS = ("plain", "lean", "hand", "transformers")
+FORM = "WORKLOAD:BUDGET[:FIDELITY[:+STRATEGY,-EXCLUDED,...]]"
+DEFAULT_ROWS = (
+    "llama:12GB",
+    "llama:12GB:compressed",
+    "llama:24GB",
+    "llama:4GB",
+    "t5:12GB",
+    "gpt2:12GB",
+    "resnet:7GB",
+    "mlp:4.5GB:compressed",
+    "uneven:10GB",
+)
+
+
+@dataclass(frozen=True)
+class Row:
+    workload: str
+    budget: str = "free"
+    fidelity: str = "standard"
+    strategies: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+
+    @classmethod
+    def parse(cls, text: str) -> "Row":
+        fields = text.split(":")
+        if not 2 <= len(fields) <= 4:
+            raise ValueError(f"Cannot read the row {text!r}. Write it as {FORM}.")
+        workload, budget, fidelity, options = fields + [""] * (4 - len(fields))
+        fidelity = fidelity or cls.fidelity
+        for kind, name, known in (("workload", workload, WORKLOADS), ("fidelity", fidelity, FIDELITIES)):
+            if name not in known:
+                raise ValueError(f"Unknown {kind} {name!r} in {text!r}. Choose from: {', '.join(known)}.")
+        if not re.fullmatch(r"free|\d+(\.\d+)?GB", budget):
+            raise ValueError(f"Cannot read the budget in {text!r}. Write it as 12GB, 4.5GB or free.")
+        picks = options.split(",") if options else []
+        if not all(re.fullmatch(r"[+-]\w+", pick) for pick in picks):
+            raise ValueError(f"Cannot read the options in {text!r}. Write them as +half,-compile.")
+        strategies, exclude = (tuple(pick[1:] for pick in picks if pick[0] == sign) for sign in "+-")
+        return cls(workload, budget, fidelity, strategies, exclude)
+
+    @property
+    def bytes(self) -> int | None:
+        return None if self.budget == "free" else round(float(self.budget.removesuffix("GB")) * 1e9)
+
+    @property
+    def options(self) -> str:
+        return ",".join([*(f"+{name}" for name in self.strategies), *(f"-{name}" for name in self.exclude)])
+
+    def seen_by(self, runner: str) -> "Row":
+        """Without what that runner ignores, so that rows which differ only there share one measurement."""
+        return {
+            "plain": Row(self.workload),
+            "transformers": Row(self.workload, self.budget),
+            "hand": Row(self.workload, self.budget, self.fidelity),
+            "lean": self,
+        }[runner]
+
+    def __str__(self) -> str:
+        return ":".join(filter(None, [self.workload, self.budget, self.fidelity, self.options]))
+
+
+def configurations(rows: list[Row], runners: list[str]) -> list[tuple[str, Row]]:
+    """Each one once, with a workload's plain loop ahead of whatever is compared with it."""
+    pairs = ((runner, row.seen_by(runner)) for row in rows for runner in RUNNERS if runner in runners)
+    return list(dict.fromkeys(pairs))
