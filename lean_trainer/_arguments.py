@@ -53,6 +53,15 @@ def resolve_budget(budget: object, device: torch.device) -> int | None:
     return parse_budget(budget, total)
 
 
+def resolve_prices(prices: object, device: torch.device) -> list[int] | None:
+    if prices is False:
+        return None
+    wanted = prices if isinstance(prices, Iterable) and not isinstance(prices, str) else [prices]
+    if None in (budgets := [resolve_budget(budget, device) for budget in wanted]):
+        raise TypeError("prices= takes True, or budgets such as ['16GB', '24GB'], and None is no budget.")
+    return list(filter(None, budgets))
+
+
 def check_count(name: str, value: object) -> None:
     if not isinstance(value, numbers.Integral) or isinstance(value, bool):
         raise TypeError(f"{name}={value!r} must be a whole number.")

@@ -15,8 +15,10 @@ from lean_trainer._errors import DoubleBackward
 from lean_trainer._job import Job
 from lean_trainer._losses.objective import Loss
 from lean_trainer._losses.terms import Totals
-from lean_trainer._optim.weights import SIXTEEN_BITS
+from lean_trainer._optim.masters import SIXTEEN_BITS
+from lean_trainer._uploads import Uploads
 from lean_trainer.strategies._ambient import cudnn_enabled
+from lean_trainer.strategies._holding import holding
 from lean_trainer.strategies._precision import widened
 from lean_trainer.strategies.base import Setup, Strategy
 
@@ -24,7 +26,7 @@ from lean_trainer.strategies.base import Setup, Strategy
 @contextmanager
 def applied(job: Job, strategies: Iterable[Strategy], *, trial: bool) -> Iterator[Setup]:
     """The one place where strategies are applied, and so the owner of their order."""
-    setup = Setup(job.model, job.device, trial, job.findings)
+    setup = Setup(job.model, job.device, trial, job.findings, job.weights)
     with ExitStack() as stack:
         for strategy in sorted(strategies, key=lambda strategy: strategy.order):
             stack.enter_context(strategy.apply(setup))
@@ -36,11 +38,19 @@ def applied(job: Job, strategies: Iterable[Strategy], *, trial: bool) -> Iterato
             others: list[SDPBackend] = [k for k in _torch.attention_kernels() if k != SDPBackend.CUDNN_ATTENTION]
             if others:
                 setup.forward_contexts.append(functools.partial(sdpa_kernel, others))
+        stack.callback(job.weights.reveal)
         yield setup
 
 
 def working_dtypes(job: Job, setup: Setup) -> dict[Tensor, torch.dtype]:
     return job.weights.working_dtypes(setup._narrowed, widen_frozen=job.findings.widen_frozen)
+
+
+def arrange(job: Job, setup: Setup) -> dict[Tensor, torch.dtype]:
+    """Puts the weights in place for passes without an update."""
+    dtypes = working_dtypes(job, setup)
+    job.weights.arrange(job.device, dtypes, away=setup._keeping.away)
+    return dtypes
 
 
 def _unshared(leaf: Any) -> Any:
@@ -55,6 +65,7 @@ class Forward:
         #: The loss scale that `Trainer.grad` uses, and whether the last pass called it.
         self.scale = 1.0
         self.differentiated = False
+        self.uploads: Uploads | None = None
         # Inputs that were cast to match a 16-bit model must now match its widened weights.
         parameters = job.weights.parameters()
         arrived_narrow = any(job.weights.arrived_dtype(p) in SIXTEEN_BITS for p in parameters)
@@ -62,6 +73,7 @@ class Forward:
 
     def __call__(self, batch: Any) -> Loss:
         job = self._job
+        batch = self.uploads.take(batch) if self.uploads else batch
         # New containers in any case, since popping the labels off a batch is common.
         batch = _batches.clone(batch) if job.findings.copies_batch else _batches.map_leaves(_unshared, batch)
         batch = job.move_batch(batch)
@@ -74,6 +86,8 @@ class Forward:
                 contexts.enter_context(torch.enable_grad())
                 for context in self._setup.forward_contexts:
                     contexts.enter_context(context())
+                if self._setup._holders:
+                    contexts.enter_context(holding(self._setup._holders))
                 weighting = job.findings.weighting
                 totals = contexts.enter_context(Totals()).found if weighting and weighting.clamped else ()
                 loss = Loss.read(job.compute_loss(batch))

@@ -16,6 +16,8 @@ _UNDECLARED_WRITES = ("running_mean", "running_var")
 
 #: On during work that the library knows to treat each row alone, however it loops over them.
 known_row_wise = Switch()
+#: On while a weight is copied to the card, which is no part of the model's own work.
+fetching_weights = Switch()
 
 
 @cache

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lean_trainer._cutter import Cutter
+from lean_trainer._inventory import GENERATORS
 from lean_trainer._losses.tally import Weighting
 from lean_trainer._memory.cpu import CpuMeter
 from lean_trainer._memory.cuda import CudaMeter
@@ -21,9 +22,21 @@ from lean_trainer._optim import probe
 from lean_trainer._optim.groups import parameters_of, state_tensors
 from lean_trainer._optim.scale import LossScale
 from lean_trainer._optim.weights import HOST, Weights
-from lean_trainer._snapshot import GENERATORS
 
 Replacement = Callable[[Optimizer], Optimizer]
+
+
+@dataclass
+class Timings:
+    """Each figure is a measured time over the time that counted work and the machine's rates give."""
+
+    #: For each kind of operator.
+    operators: dict[Hashable, float] = field(default_factory=dict)
+    #: The host's and the device's, for each way of running blocks.
+    paces: dict[str, tuple[float, float]] = field(default_factory=dict)
+    revision: int = 0
+    #: The seconds spent on compiling so far.
+    compiling: float = 0.0
 
 
 @dataclass
@@ -46,6 +59,18 @@ class Findings:
     smallest_piece: int = 1
     #: A gradient has been non-finite under a finite loss, so it must be measured before it is used.
     wild_gradients: bool = False
+    #: The passes of a step can be weighted only by a host that waits for their counts.
+    reads_counts: bool = False
+    #: Whether the first batch's pass draws random numbers, and whether its loss is finite.
+    random: bool = False
+    finite: bool = False
+    #: What trials have measured of this job's speed on this machine.
+    timings: Timings = field(default_factory=Timings)
+    #: The modules that are worth compiling, each with its kind, and the code that has been compiled for them.
+    regions: Mapping[str, Hashable] = field(default_factory=dict)
+    compiled: dict[Hashable, Any] = field(default_factory=dict)
+    #: A real step has had to compile.
+    recompiled: bool = False
 
 
 class Job:
@@ -75,8 +100,8 @@ class Job:
         self.meter = self._meter(device, budget)
         #: `on_before_optimizer_step`, if anyone listens.
         self.before_update: Callable[[], None] | None = None
-        #: Whether `compute_loss` and the optimizer are the user's own.
-        self.own_loss = self.own_optimizer = self.named_optimizer = False
+        #: Whether `compute_loss`, `move_batch` and the optimizer are the user's own.
+        self.own_loss = self.own_move = self.own_optimizer = self.named_optimizer = False
         #: The attributes of the trainer, among which a subclass may keep a generator.
         self.attributes: dict[str, Any] = {}
         self.loss_scale: LossScale | None = None
@@ -108,6 +133,7 @@ class Job:
     def held(self) -> Iterator[Tensor]:
         """Every tensor that outlives a step."""
         yield from (*self.weights.parameters(), *self.weights.others(), *self.weights.masters.values())
+        yield from self.weights.away.values()
         for optimizer in self._optimizers.values():
             yield from state_tensors(optimizer)
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -29,6 +30,31 @@ def patched(module: nn.Module, around: Callable[..., Any], *bound: Any) -> Itera
             vars(module).pop("forward", None)
         else:
             vars(module)["forward"] = previous
+
+
+@contextlib.contextmanager
+def patched_alike(module: nn.Module, around: Callable[..., Any]) -> Iterator[None]:
+    """As `patched`, for a module that may be inside a compiled block.
+
+    `torch.compile` tells partials apart by identity, and would compile every block anew. A method is one function.
+    """
+    if "forward" in vars(module):
+        with patched(module, around):
+            yield
+        return
+    vars(module)["forward"] = types.MethodType(_method(around), module)
+    try:
+        yield
+    finally:
+        vars(module).pop("forward", None)
+
+
+@functools.cache
+def _method(around: Callable[..., Any]) -> Callable[..., Any]:
+    def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return around(self, functools.partial(type(self).forward, self), *args, **kwargs)
+
+    return forward
 
 
 def can_patch(module: nn.Module) -> bool:

@@ -3,25 +3,28 @@
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from lean_trainer._audit import Audit, OtherCode
 from lean_trainer._batches import Size
-from lean_trainer._errors import BudgetError, DoubleBackward, Unsuitable
+from lean_trainer._errors import BudgetError, DoubleBackward, Unsuitable, summary
+from lean_trainer._feed import Feed
+from lean_trainer._inventory import Stocktaker
 from lean_trainer._job import Job
+from lean_trainer._memory import link
 from lean_trainer._planning.plan import Plan
-from lean_trainer._planning.planner import Leaner, Planner
+from lean_trainer._planning.planner import Leaner, Planner, Wishes
 from lean_trainer._planning.sandbox import released
-from lean_trainer._step import Outcome, Step, prepared
+from lean_trainer._preparation import prepared
+from lean_trainer._repertoire import Entry, Repertoire
+from lean_trainer._step import Outcome, Step
 
 _MOST_RETRIES = 8
 #: A new plan aims this far below the old, so that slowly growing batches do not need one each.
 _LEANER = 0.9
-#: Batches of half the planned size get a plan of their own once this many have come.
-_SMALL_BATCHES = 4
 _FEW_SHAPES = 3
 
 
@@ -34,56 +37,40 @@ class _Need:
     preferred: Plan | None = None
 
 
-@dataclass(eq=False)
-class _Entry:
-    """A plan, with what has been learnt about the batches that it can take."""
-
-    plan: Plan
-    planned_for: Size
-    fitted: list[Size]
-    failed: list[Size] = field(default_factory=list)
-    steps: int = 0
-    small_batches: int = 0
-
-    def has_fitted(self, size: Size) -> bool:
-        return any(size.within(known) for known in self.fitted)
-
-    def may_fit(self, size: Size) -> bool:
-        return not any(known.within(size) for known in self.failed)
-
-    def note_fit(self, size: Size) -> None:
-        self.steps += 1
-        if not self.has_fitted(size):
-            self.fitted = [*(known for known in self.fitted[-63:] if not known.within(size)), size]
-
-
 class Runner:
-    def __init__(self, job: Job, planner: Planner, given: Plan | None, announce: Callable[[Plan, str], None]) -> None:
+    def __init__(
+        self, job: Job, planner: Planner, feed: Feed, given: Plan | None, announce: Callable[[Plan, str], None]
+    ) -> None:
         self.plan: Plan | None = None
         #: Whether the last step's shapes had all been measured before.
         self.familiar = False
         self._job = job
         self._planner = planner
+        self._feed = feed
         self._given = given
         self._announce = announce
-        #: For each kind of step, its plans from the fastest to the leanest.
-        self._entries: dict[object, list[_Entry]] = {}
-        self._in_force: tuple[_Entry, Step] | None = None
+        self._repertoires: dict[object, Repertoire] = {}
+        self._in_force: tuple[Entry, Step] | None = None
         self._stack = ExitStack()
-        self._shapes: set[object] = set()
-        self._forgone = 0
+        self._shapes: set[frozenset[tuple[int, ...]]] = set()
         self._audits: dict[Plan, Audit] = {}
+        self._inventory = Stocktaker(job.roots, {})
 
     def close(self) -> None:
         self._in_force = None
         self._stack.close()
 
+    def settle(self) -> None:
+        """Call it before a hook that may read what lives on the host."""
+        if self._in_force:
+            self._in_force[1].updater.settle()
+
     def step(self, batches: Sequence[Any]) -> Outcome:
         size = Size.of(list(batches))
         need = _Need("the model or the kind of batch has changed", preferred=self._given)
-        if self._turns_uneven(size):
-            self._entries.clear()
-            need = _Need("the batches vary in shape", preferred=self._given)
+        if reason := self._outdated(size):
+            self._repertoires.clear()
+            need = _Need(reason, preferred=self._given)
         for retries in range(_MOST_RETRIES):
             entry = self._entry_for(batches, size, need)
             step = None
@@ -91,13 +78,17 @@ class Runner:
                 self.familiar = entry.steps >= 2 and entry.has_fitted(size)
                 with self._job.meter.watch(familiar=self.familiar):
                     step = self._put_in_force(entry)
-                    if step.audit:
-                        step.audit.learning = not entry.steps
+                    if step.passes.audit:
+                        step.passes.audit.learning = not entry.steps
                     outcome = step.run(batches)
-            except (torch.OutOfMemoryError, Unsuitable, DoubleBackward, OtherCode) as error:
+            except (RuntimeError, Unsuitable, DoubleBackward, OtherCode) as error:
+                cause = _cause(error, entry.plan)
+                if cause is None:
+                    raise
                 if step is not None:
                     _refuse_retry(step, error)
-                need = self._learn(error, entry, size, retries)
+                need = self._learn(cause, entry, size, retries)
+                del cause
             else:
                 entry.note_fit(size)
                 self._confess_overrun()
@@ -114,15 +105,29 @@ class Runner:
             int(self._job.meter.budget / _LEANER),
         )
 
+    def _outdated(self, size: Size) -> str:
+        """Why every plan so far should be made anew."""
+        if self._turns_uneven(size):
+            return "the batches vary in shape"
+        repaid_from = self.plan and not self._given and self._feed.total is None and self.plan._repaid_from
+        return "the run is long enough to try for more speed" if repaid_from == self._feed.served else ""
+
     def _turns_uneven(self, size: Size) -> bool:
         findings = self._job.findings
-        if findings.uneven or not findings.compiles_by_shape:
+        if findings.uneven or not link.is_remote(self._job.device):
             return False
-        self._shapes.add(frozenset(size.shapes.values()))
-        findings.uneven = len(self._shapes) > _FEW_SHAPES
-        return findings.uneven
+        compiled = bool(self._in_force and self._in_force[1].setup._compiler)
+        self._shapes |= {
+            frozenset(shape for path, shape in size.shapes.items() if path[0] == at)
+            for at in range(self._job.accumulate)
+        }
+        self._shapes.discard(frozenset())
+        # A last batch with fewer rows comes once an epoch, and is no reason for kernels that take any shape.
+        lengths = {frozenset(shape[1:] for shape in shapes) for shapes in self._shapes}
+        findings.uneven = len(self._shapes) > _FEW_SHAPES or (compiled and len(lengths) > 1)
+        return findings.uneven and (compiled or (findings.compiles_by_shape and self.plan is not None))
 
-    def _learn(self, error: BaseException, entry: _Entry, size: Size, retries: int) -> _Need:
+    def _learn(self, error: BaseException, entry: Entry, size: Size, retries: int) -> _Need:
         plan = entry.plan
         if isinstance(error, torch.OutOfMemoryError):
             entry.failed.append(size)
@@ -131,7 +136,7 @@ class Runner:
             # One failure may be chance, which is no reason to change the numbers.
             leaner = Leaner(int(_LEANER ** (1 + retries) * plan.predicted_bytes), None if retries else plan.fidelity)
             return _Need("the step ran out of memory", leaner)
-        self._entries.clear()
+        self._repertoires.clear()
         if isinstance(error, OtherCode):
             return _Need(str(error), preferred=plan)
         if isinstance(error, Unsuitable):
@@ -151,19 +156,19 @@ class Runner:
     def _larger_batch(self) -> _Need:
         return _Need("a larger batch", Leaner(int(_LEANER * self._job.meter.room)))
 
-    def _kind(self, size: Size) -> object:
-        """What a plan depends on, beside the batch's size."""
-        job = self._job
-        groups = [len(group["params"]) for optimizer in job.optimizers()[:1] for group in optimizer.param_groups]
-        trainable = tuple(parameter.requires_grad for parameter in job.weights.parameters())
-        return size.kind, trainable, tuple(groups), tuple(module.training for module in job.weights.modules())
+    def _repertoire(self, size: Size) -> Repertoire:
+        """There is one for all that a plan depends on, beside the batch's size."""
+        inventory = self._inventory()
+        groups = [group["params"] for optimizer in self._job.optimizers()[:1] for group in optimizer.param_groups]
+        trainable = tuple(p.requires_grad for parameters in (inventory.parameters, *groups) for p in parameters)
+        kind = size.kind, trainable, tuple(map(len, groups)), tuple(module.training for module in inventory.modules)
+        return self._repertoires.setdefault(kind, Repertoire())
 
-    def _entry_for(self, batches: Sequence[Any], size: Size, need: _Need) -> _Entry:
-        entries = self._entries.get(self._kind(size), [])
-        entry = next((entry for entry in entries if entry.may_fit(size)), None)
+    def _entry_for(self, batches: Sequence[Any], size: Size, need: _Need) -> Entry:
+        repertoire = self._repertoire(size)
+        entry = repertoire.choose(size, self.plan._layout if self.plan and link.is_remote(self._job.device) else None)
         if entry is None:
             return self._add(batches, size, need)
-        entry = self._worth_switching_to(entry, entries, size)
         if not entry.has_fitted(size) and not entry.plan._retryable:
             # A step that updates inside backward cannot be taken back, so a new size gets a trial first.
             self.close()
@@ -172,28 +177,19 @@ class Runner:
                 return entry
             entry.failed.append(size)
             return self._entry_for(batches, size, self._larger_batch())
-        is_small = 2 * size.elements <= entry.planned_for.elements and entry.plan._strained and not self._given
-        entry.small_batches += is_small
-        if entry.small_batches == _SMALL_BATCHES:
-            entry.small_batches += 1
+        if not self._given and entry.is_outgrown_by_small(size):
             faster = self._add(batches, size, _Need("smaller batches"))
-            entries.insert(entries.index(entry), entries.pop())
+            repertoire.entries.insert(repertoire.entries.index(entry), repertoire.entries.pop())
             faster.failed.append(entry.planned_for)
             return faster
         return entry
 
-    def _worth_switching_to(self, fastest: _Entry, entries: list[_Entry], size: Size) -> _Entry:
-        """Moving a card's weights and state takes longer than a step, so it waits for a run of batches that gain."""
-        layout = self.plan._layout if self.plan and self._job.device.type == "cuda" else fastest.plan._layout
-        nearest = next((entry for entry in entries if entry.plan._layout == layout and entry.may_fit(size)), fastest)
-        self._forgone = 0 if nearest is fastest else self._forgone + 1
-        return fastest if self._forgone >= _SMALL_BATCHES else nearest
-
-    def _add(self, batches: Sequence[Any], size: Size, need: _Need) -> _Entry:
+    def _add(self, batches: Sequence[Any], size: Size, need: _Need) -> Entry:
         self.close()
-        plan = self._planner.plan(batches, preferred=need.preferred, leaner=need.leaner)
-        entry = _Entry(plan, size, [size])
-        self._entries.setdefault(self._kind(size), []).append(entry)
+        self._inventory.forget_if_changed()
+        plan = self._planner.plan(batches, Wishes(need.preferred, need.leaner, self._feed.steps_to_come()))
+        entry = Entry(plan, size, [size])
+        self._repertoire(size).entries.append(entry)
         if self.plan is None:
             self._announce(plan, "" if need.preferred in (None, plan) else "the given plan does not suit this batch")
         elif plan != self.plan:
@@ -201,15 +197,24 @@ class Runner:
         self.plan = plan
         return entry
 
-    def _put_in_force(self, entry: _Entry) -> Step:
+    def _put_in_force(self, entry: Entry) -> Step:
         if self._in_force is None or self._in_force[0] is not entry:
             self.close()
             plan = self.plan = entry.plan
             step = self._stack.enter_context(prepared(self._job, plan.strategies, grain=plan._grain, trial=False))
+            step.look_ahead = self._feed.peek
             if any(strategy._checked for strategy in plan.strategies):
-                step.audit = self._audits.setdefault(plan, Audit())
+                step.passes.audit = self._audits.setdefault(plan, Audit())
             self._in_force = entry, step
         return self._in_force[1]
+
+
+def _cause(error: BaseException, plan: Plan) -> BaseException | None:
+    """What another plan could avoid. An error of the user's own comes back when the next plan is made."""
+    if isinstance(error, torch.OutOfMemoryError) or not isinstance(error, RuntimeError):
+        return error
+    suspects = [strategy for strategy in plan.strategies if strategy._accelerates and not strategy._idle]
+    return Unsuitable(suspects[-1].name, f"a step fails under it ({summary(error)})") if suspects else None
 
 
 def _refuse_retry(step: Step, error: BaseException) -> None:

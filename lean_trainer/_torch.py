@@ -1,7 +1,7 @@
 """Every private name of torch that the package uses."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ __all__ = ["BatchNorm", "NormWithStatistics", "TorchDispatchMode"]
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 NormWithStatistics = nn.modules.batchnorm._NormBase
+ORDINARY = (Tensor, nn.Parameter)
 STEP_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
 MODULE_REGISTRIES = ("_parameters", "_buffers", "_modules")
 HOOK_REGISTRIES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -20,7 +21,11 @@ HOOK_REGISTRIES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_
 
 def unobserved() -> AbstractContextManager[Any]:
     """Runs operators past every dispatch mode."""
-    return _disable_current_modes()
+    return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext()
+
+
+def without_function_modes() -> AbstractContextManager[Any]:
+    return torch._C.DisableTorchFunction()
 
 
 def as_plain_tensors() -> AbstractContextManager[Any]:
@@ -91,6 +96,26 @@ def multiply_all(tensors: list[Tensor], factor: Any) -> None:
     torch._foreach_mul_(tensors, factor)
 
 
+def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    torch._foreach_copy_(targets, sources)
+
+
+def add_to_all(tensors: list[Tensor], number: int) -> None:
+    torch._foreach_add_(tensors, number)
+
+
+def takes_a_gate(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether `step` reads `grad_scale` and `found_inf` on the device, as it does for `GradScaler`."""
+    own = type(optimizer).step.__module__.startswith("torch.optim.")
+    fused = all(group.get("fused") for group in optimizer.param_groups)
+    return own and fused and getattr(optimizer, "_step_supports_amp_scaling", False)
+
+
+def keep_busy(cycles: int) -> None:
+    """Queues a CUDA kernel that only spins."""
+    torch.cuda._sleep(cycles)
+
+
 def move_own_tensors(module: nn.Module, device: torch.device) -> None:
     """Moves one module as `Module.to` would, through any override of `_apply` or `Tensor.to`."""
     if type(module)._apply is nn.Module._apply:
@@ -101,6 +126,34 @@ def move_own_tensors(module: nn.Module, device: torch.device) -> None:
 
 def attention_kernels() -> list[SDPBackend]:
     return list(torch.nn.attention._cur_sdpa_kernel_backends())
+
+
+def inductor(graph: Any, inputs: Sequence[Any], options: dict[str, Any]) -> Any:
+    from torch._inductor.compile_fx import compile_fx  # Importing it takes seconds.
+
+    return compile_fx(graph, list(inputs), config_patches=options)
+
+
+def unfused(graph: Any, inputs: Sequence[Any]) -> Any:
+    """The same kernels as in eager mode. Run as it is, a traced graph would recompute with new random draws."""
+    return torch._dynamo.lookup_backend("aot_eager")(graph, list(inputs))
+
+
+@contextmanager
+def strict_compilation(*, generalise: bool) -> Iterator[None]:
+    """Guards notice a hook that is added later, and a backward that cannot be compiled fails at once.
+
+    `generalise` makes a size or a number that has changed an argument, instead of compiling for each value.
+    """
+    from torch._dynamo import config as tracing
+    from torch._functorch import config as lowering
+
+    # Recomputed draws must come from the default generator, which is the one that a retry winds back.
+    with (
+        tracing.patch(skip_nnmodule_hook_guards=False, automatic_dynamic_shapes=generalise),
+        lowering.patch(force_non_lazy_backward_lowering=True, graphsafe_rng_functionalization=False),
+    ):
+        yield
 
 
 def function_modes() -> list[Any]:

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lean_trainer._forward import Forward, applied, working_dtypes
+from lean_trainer._forward import Forward, applied, arrange
 from lean_trainer._job import Job
 from lean_trainer._optim.in_backward import on_gradient
-from lean_trainer._optim.updater import Rehearsal
+from lean_trainer._optim.rehearsal import Rehearsal
 from lean_trainer._planning.plan import Plan
 from lean_trainer._planning.row_flow import WithoutChance
 from lean_trainer._planning.sandbox import released, sandbox
-from lean_trainer._step import prepared
+from lean_trainer._preparation import prepared
 
 #: The relative difference that rounding explains, in fp32 and in 16 bits.
 _TOLERANCE, _NARROW_TOLERANCE = 1e-3, 0.1
@@ -126,7 +126,7 @@ def verify(job: Job, plan: Plan, batch: Any) -> Verification:
 
 def _compare(job: Job, plan: Plan, batch: Any, *, on_host: bool) -> Verification:
     # Other devices, formats and pieces draw other random numbers.
-    steady = plan.fidelity != "exact" or (on_host and job.device.type != "cpu")
+    steady = job.findings.random and (plan.fidelity != "exact" or (on_host and job.device.type != "cpu"))
     chance = WithoutChance if steady else nullcontext
     names: dict[Tensor, str] = {parameter: name for name, parameter in job.model.named_parameters()}
     with closing(_Ledger()) as grads, closing(_Ledger()) as buffers:
@@ -138,7 +138,7 @@ def _compare(job: Job, plan: Plan, batch: Any, *, on_host: bool) -> Verification
 
         room = None if on_host else job.meter.room
         with job.on_host(on_host), applied(job, (), trial=False) as setup, job.meter.measure(room):
-            job.weights.arrange(job.device, working_dtypes(job, setup), near=())
+            arrange(job, setup)
             trainable = [parameter for parameter in job.trainable() if parameter in names]
             with sandbox(job, setup, [batch]), chance(), on_gradient(trainable, record):
                 loss = Forward(job, setup)(batch).value
@@ -157,6 +157,8 @@ def _compare(job: Job, plan: Plan, batch: Any, *, on_host: bool) -> Verification
                 lambda p, grad, factor: grads.compare(names[p], grad, factor) if p in names else None
             )
             step.clip_norm = None
+            if steady:  # The draws of compiled code cannot be held constant.
+                step.setup._step_contexts.clear()
             if step.setup._piece_rows is not None:  # Fewer rows must still be split.
                 step.setup._piece_rows = min(step.setup._piece_rows, -(-job.cutter.rows(batch) // 2))
             while True:

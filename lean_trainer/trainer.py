@@ -20,7 +20,8 @@ from lean_trainer._job import Job
 from lean_trainer._losses.objective import Objective
 from lean_trainer._optim.choice import OptimizerChoice, Schedule
 from lean_trainer._planning.plan import Plan
-from lean_trainer._planning.planner import Planner
+from lean_trainer._planning.planner import Planner, Wishes
+from lean_trainer._planning.prices import usual_budgets
 from lean_trainer._planning.profiling import initialise_lazy_layers
 from lean_trainer._planning.rules import Rules, traits_of
 from lean_trainer._progress import Progress
@@ -116,6 +117,7 @@ class Trainer:
         )
         job.attributes = vars(self)
         job.own_loss = loss is not None or _overrides(self, Trainer, "compute_loss")
+        job.own_move = _overrides(self, Trainer, "move_batch")
         job.own_optimizer = self.__choice.given or _overrides(self, Trainer, "configure_optimizer")
         job.named_optimizer = self.__choice.named and not _overrides(self, Trainer, "configure_optimizer")
         self.__connect_gradient_hook()
@@ -139,9 +141,17 @@ class Trainer:
     def scheduler(self) -> Any:
         return self.__schedule.scheduler
 
-    def plan(self, batch: Any) -> Plan:
-        """The plan for batches like this one. Trains nothing and changes nothing."""
-        with self.__planned(batch) as plan:
+    def plan(self, batch: Any, *, steps: int | None = None, prices: bool | Iterable[str | int] = False) -> Plan:
+        """The plan for batches like this one. Trains nothing and changes nothing.
+
+        Args:
+            steps: The length of the run, which decides whether compiling would repay its time.
+            prices: Budgets at which to predict the speed for each fidelity, or True for some around this one.
+        """
+        if steps is not None:
+            _arguments.check_count("steps", steps)
+        budgets = usual_budgets(self.budget) if prices is True else _arguments.resolve_prices(prices, self.device)
+        with self.__planned(batch, Wishes(steps=steps or 0, prices=budgets)) as plan:
             return plan
 
     def fit(
@@ -158,9 +168,11 @@ class Trainer:
         epochs = 1 if epochs is None and steps is None else epochs
         job, losses = self.__job, list[float]()
         self.__stopping, self.__bad_steps = False, 0
-        feed = Feed(loader, job.accumulate, lambda: job.meter.watch(enforce=False, familiar=runner.familiar))
-        progress = Progress(feed.total_steps(epochs, steps))
-        runner = Runner(job, self.__planner, plan, functools.partial(self.__announce, progress))
+        feed = Feed(
+            loader, job.accumulate, epochs, steps, lambda: job.meter.watch(enforce=False, familiar=runner.familiar)
+        )
+        progress = Progress(feed.total)
+        runner = Runner(job, self.__planner, feed, plan, functools.partial(self.__announce, progress))
 
         def going_on() -> bool:
             return not self.__stopping and len(losses) != steps
@@ -168,6 +180,7 @@ class Trainer:
         with session(job, training=True), closing(runner), closing(progress):
             self.__fire("on_fit_start")
             self.__connect_gradient_hook()
+            feed.hooked = self.__listens("on_step_end")
             for _ in itertools.takewhile(lambda _: going_on(), itertools.count() if epochs is None else range(epochs)):
                 self.__fire("on_epoch_start")
                 feed.start_epoch()
@@ -175,13 +188,16 @@ class Trainer:
                     if not losses:
                         self.__objective.decide(batches[0])
                         initialise_lazy_layers(job, batches[0])
-                        self.__schedule.start(self.optimizer, feed.total_steps(epochs, steps))
+                        self.__schedule.start(self.optimizer, feed.total)
                     outcome = runner.step(batches)
                     del batches
                     losses.append(outcome.loss)
                     self.__finish_step(outcome, progress)
+                    if feed.hooked:
+                        runner.settle()
                     self.__fire("on_step_end")
                 self.state.epoch += feed.finished_epoch()
+                runner.settle()
                 self.__fire("on_epoch_end")
             if 0 < len(losses) == self.__bad_steps:
                 raise _diverged(outcome, len(losses))
@@ -193,7 +209,7 @@ class Trainer:
 
         Changes nothing. The result is true if rounding explains them.
         """
-        with self.__planned(batch) as plan:
+        with self.__planned(batch, Wishes()) as plan:
             found = verify(self.__job, plan, batch)
         print(plan, found, sep="\n")
         return found
@@ -251,10 +267,10 @@ class Trainer:
         pass
 
     @contextmanager
-    def __planned(self, batch: Any) -> Iterator[Plan]:
+    def __planned(self, batch: Any, wishes: Wishes) -> Iterator[Plan]:
         self.__connect_gradient_hook()
         with session(self.__job, training=False), self.__objective.for_now(batch):
-            yield self.__with_loss_note(self.__planner.plan([batch]))
+            yield self.__with_loss_note(self.__planner.plan([batch], wishes))
 
     def __fire(self, hook: str) -> None:
         getattr(self, hook)()
@@ -263,8 +279,10 @@ class Trainer:
 
     def __connect_gradient_hook(self) -> None:
         hook = "on_before_optimizer_step"
-        wanted = _overrides(self, Trainer, hook) or any(_overrides(c, Callback, hook) for c in self.callbacks)
-        self.__job.before_update = functools.partial(self.__fire, hook) if wanted else None
+        self.__job.before_update = functools.partial(self.__fire, hook) if self.__listens(hook) else None
+
+    def __listens(self, hook: str) -> bool:
+        return _overrides(self, Trainer, hook) or any(_overrides(c, Callback, hook) for c in self.callbacks)
 
     def __finish_step(self, outcome: Outcome, progress: Progress) -> None:
         state = self.state

@@ -4,6 +4,9 @@ import pytest
 import torch
 from support import seed
 
+from lean_trainer._memory.cpu import CpuMeter
+from lean_trainer._memory.host import _pool
+
 
 def pytest_collection_modifyitems(items):
     if not torch.cuda.is_available():
@@ -20,6 +23,28 @@ def _seeded(request, monkeypatch):
     seed(0)
     gc.collect()
     gc.freeze()  # Collections inside the test need not walk every imported module again.
+
+
+@pytest.fixture
+def pretend_card(monkeypatch):
+    """Runs on the CPU the code that is meant for a card. Copies are immediate, and a graph is run again in Python."""
+    count = CpuMeter._count
+    monkeypatch.setattr("lean_trainer._memory.link.is_remote", lambda device: True)
+    monkeypatch.setattr("lean_trainer._memory.host._lock", lambda address, size: None)
+    monkeypatch.setattr("lean_trainer._memory.host._settle", lambda: None)
+    monkeypatch.setattr("lean_trainer.strategies._replay._capture", lambda body, device, pool: body)
+    monkeypatch.setattr(
+        CpuMeter, "_count", lambda self, storage: storage.data_ptr() in _pool.lent or count(self, storage)
+    )
+
+
+@pytest.fixture(params=["pretend", pytest.param("cuda", marks=pytest.mark.gpu)])
+def card(request, monkeypatch):
+    """The device of a test that runs once on a pretended card and once on a real one."""
+    if request.param == "pretend":
+        request.getfixturevalue("pretend_card")
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    return torch.device("cpu" if request.param == "pretend" else "cuda")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -14,9 +14,10 @@ from torch.profiler import ProfilerActivity, profile
 
 from lean_trainer import Trainer
 from lean_trainer.callbacks import Callback
+from lean_trainer.strategies._registry import registered
 
 # The largest error in a run's weight changes, relative to the plain loop's changes.
-TOLERANCE = {"exact": 2e-3, "standard": 0.08}
+TOLERANCE = {"exact": 2e-3, "standard": 0.08, "compressed": 0.12}
 ALL_SAVERS = ("checkpointing", "microbatch", "chunked_loss", "step_in_backward", "offload_optimizer")
 
 
@@ -153,6 +154,43 @@ def compare(
     assert result.peak_bytes <= trainer.budget
     assert_untouched(ours, reference)
     return Comparison(result, trainer, reference, plain_bytes)
+
+
+def moved(batch, device):
+    return {k: v.to(device) for k, v in batch.items()} if isinstance(batch, dict) else [t.to(device) for t in batch]
+
+
+def reference_on(device, model, batches, loss=default_loss, **options):
+    reference = copy.deepcopy(model).to(device)
+    plain_loop(reference, batches, loss=lambda m, batch: loss(m, moved(batch, device)), **options)
+    return reference.cpu()
+
+
+def in_force(result):
+    return {strategy.name for strategy in result.plan.strategies if not strategy._idle}
+
+
+def compare_on(
+    device, model, batches, strategies, *, loss=None, optimizer=adamw, clip_norm=None, tolerance=None, **options
+):
+    """Trains with these strategies and no others, and checks the weights and buffers against the plain loop's."""
+    reference = reference_on(device, model, batches, loss or default_loss, optimizer=optimizer, clip_norm=clip_norm)
+    ours, names = copy.deepcopy(model), {getattr(strategy, "name", strategy) for strategy in strategies}
+    options |= {
+        "optimizer": optimizer,
+        "clip_norm": clip_norm,
+        "strategies": strategies,
+        "exclude": registered.keys() - names,
+    }
+    trainer = (with_loss(loss) if loss else Trainer)(ours, **options)
+    seed(1)
+    result = trainer.fit(batches)
+    tolerance = tolerance or TOLERANCE[result.plan.fidelity]
+    assert drift(ours, reference, model) <= tolerance
+    buffers = (dict(m.named_buffers()) for m in (ours, reference))
+    torch.testing.assert_close(*buffers, rtol=tolerance, atol=tolerance, check_device=False)
+    assert_untouched(ours, reference)
+    return result
 
 
 def assert_untouched(model, reference=None):

@@ -21,7 +21,7 @@ from support import (
 from torch import nn
 
 from lean_trainer import Trainer
-from lean_trainer._optim.weights import join, split
+from lean_trainer._optim.masters import join, split
 from lean_trainer.strategies import Autocast, Half, Microbatch
 
 

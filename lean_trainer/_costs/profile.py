@@ -1,6 +1,6 @@
-"""A trace as arrays, from which a pass's peak and time follow for any pieces and recomputed blocks."""
+"""A trace as arrays, from which a pass's peak follows for any pieces and recomputed blocks."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -8,15 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lean_trainer._costs.machine import Machine
 from lean_trainer._costs.trace import Trace
 
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
 #: When a pass holds a gradient: from its arrival, from the start, or not past its arrival.
 Gradients = Literal["arriving", "present", "freed"]
-# A recomputed block's snapshots take about as long as this many operators.
-_SNAPSHOT_LAUNCHES = 40
+#: A smaller activation is not worth a copy to the host.
+SMALLEST_PARKED = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -51,14 +50,23 @@ class _Recomputation:
     overshoot: Floats
 
 
+class Parking(NamedTuple):
+    """The activations that wait on the host, and the ticks between which each is off the card."""
+
+    allocations: Ints
+    leave: Ints
+    back: Ints
+    total: float
+
+
 class Profile:
     """`scale` is the whole batch's rows over the traced rows."""
 
-    def __init__(self, trace: Trace, scale: float, machine: Machine, gradient_bytes: Mapping[Tensor, int]) -> None:
+    def __init__(self, trace: Trace, scale: float, gradient_sizes: Mapping[Tensor, int]) -> None:
         self.trace = trace
         self.scale = scale
         self.spans: dict[Block, list[Span]] = {}
-        self._machine = machine
+        self.gradient_sizes = gradient_sizes
         self._ticks = ticks = len(trace.ops)
 
         def column(values: Iterable[int]) -> Ints:
@@ -76,19 +84,16 @@ class Profile:
 
         arrived = np.zeros(ticks + 1)
         for parameter, tick in trace.arrivals.items():
-            arrived[tick + 1] += gradient_bytes[parameter]
+            arrived[tick + 1] += gradient_sizes[parameter]
         self._arrived = arrived.cumsum()[:ticks]
-        self.gradient_bytes = sum(gradient_bytes.values())
+        self.gradient_bytes = sum(gradient_sizes.values())
 
         self.flops = scale * sum(op.flops for op in trace.ops)
-        self._arithmetic = np.array([op.flops / machine.rate(op.dtype) for op in trace.ops])
-        self._traffic = np.array([(op.fixed_bytes, op.scaled_bytes) for op in trace.ops]) / machine.bandwidth
-        self._launches = np.cumsum([0, *(op.launches for op in trace.ops)])
         self._recomputations: dict[Span, _Recomputation] = {}
         self._interiors: dict[Span, float] = {}
         self._timelines: dict[tuple[Block, ...], Floats] = {}
         self._peaks: dict[object, tuple[int, int]] = {}
-        self._times: dict[object, tuple[float, float]] = {}
+        self._parkings: dict[object, Parking] = {}
 
     def interior_bytes(self, span: Span) -> float:
         """What a span saves for its backward and would otherwise have let go of."""
@@ -98,37 +103,60 @@ class Profile:
             self._interiors[span] = float((self._sizes[own] @ (1, self.scale)).sum())
         return self._interiors[span]
 
-    def peaks(self, blocks: tuple[Block, ...], share: float, gradients: Gradients) -> tuple[int, int]:
-        """The most that a pass over `share` of the rows allocates, in its forward and in its backward."""
-        key = (blocks, share, gradients)
+    def peaks(
+        self, blocks: tuple[Block, ...], share: float, gradients: Gradients, quota: float = 0, near: float = 1
+    ) -> tuple[int, int]:
+        """The most that a pass over `share` of the rows allocates, in its forward and in its backward.
+
+        Up to `quota` bytes of activations wait on the host, and `near` is the share of the gradients that do not.
+        """
+        key = (blocks, share, gradients, quota, near)
         if key not in self._peaks:
-            live = self._timeline(blocks) @ (1, self.scale * share)
+            live = self._timeline(blocks)
+            if quota:
+                parked = self.parked(blocks, share, quota)
+                live = live - self._live(parked.leave, parked.back, self._sizes[parked.allocations], self._ticks)
+            live = live @ (1, self.scale * share)
             if gradients != "freed":
-                live += self._arrived if gradients == "arriving" else self.gradient_bytes
+                live += near * (self._arrived if gradients == "arriving" else self.gradient_bytes)
             turn = self.trace.backward_start
             self._peaks[key] = int(live[: turn + 1].max()), int(live[turn:].max())
         return self._peaks[key]
 
-    def seconds(self, blocks: tuple[Block, ...], share: float) -> tuple[float, float]:
-        """The time of a pass's forward and of its backward."""
-        key = (blocks, share)
-        if key not in self._times:
-            scale = self.scale * share
-            busy = np.cumsum(np.r_[0, np.maximum(self._arithmetic * scale, self._traffic @ (1, scale))])
-            spans = [span for block in blocks for span in self.spans.get(block, ())]
-            turn = self.trace.backward_start
+    def parked(self, blocks: tuple[Block, ...], share: float, quota: float) -> Parking:
+        """Each leaves when the next one is saved, and is back when the next one is needed."""
+        key = (blocks, share, quota)
+        if key not in self._parkings:
+            redone = [(span, self._recomputation(span)) for block in blocks for span in self.spans.get(block, ())]
+            in_force = self._in_force([again for _, again in redone])
+            held, needed = np.full((2, len(self._born)), self._ticks)
+            np.minimum.at(held, self._saved[in_force], self._packed[in_force])
+            np.minimum.at(needed, self._saved[in_force], self._unpacked[in_force])
+            for span, again in redone:
+                held[again.inputs] = np.minimum(held[again.inputs], span.end)
+                needed[again.inputs] = np.minimum(needed[again.inputs], again.begins)
+            sizes = self._sizes @ (1, self.scale * share)
+            found = np.flatnonzero((held < self._ticks) & (sizes >= SMALLEST_PARKED))
+            found = found[np.argsort(held[found], kind="stable")]
+            count = int((sizes[found].cumsum() - sizes[found] < quota).sum())
+            chosen, following = found[:count], found[1 : count + 1]
+            leave = np.maximum(self._freed[chosen], np.r_[held[following], self._ticks][:count])
+            back = np.minimum(needed[chosen], np.r_[needed[chosen[1:]], self._ticks][:count])
+            self._parkings[key] = Parking(chosen, leave, back, float(sizes[chosen].sum()))
+        return self._parkings[key]
 
-            def time(ranges: list[tuple[int, int]]) -> float:
-                launches = sum(self._launches[b] - self._launches[a] for a, b in ranges)
-                return self._machine.overlap(
-                    sum(busy[b] - busy[a] for a, b in ranges), launches + _SNAPSHOT_LAUNCHES * len(spans)
-                )
+    def reruns(self, blocks: tuple[Block, ...]) -> Iterator[tuple[int, int, int]]:
+        """The ticks that each recomputed span runs again, up to its last save, and the tick at which it does."""
+        for span in (span for block in blocks for span in self.spans.get(block, ())):
+            again = self._recomputation(span)
+            if again.begins < self._ticks:
+                yield span.start, int(self._packed[again.saves].max(initial=span.start)), again.begins
 
-            self._times[key] = (
-                time([(0, turn)]),
-                time([(turn, self._ticks), *((s.start, s.end) for s in spans)]),
-            )
-        return self._times[key]
+    def _in_force(self, redone: list[_Recomputation]) -> NDArray[np.bool_]:
+        in_force = np.ones(len(self._saved), dtype=bool)
+        for again in redone:
+            in_force[again.saves] = False
+        return in_force
 
     def _ends(self, in_force: NDArray[np.bool_]) -> Ints:
         ends = self._freed.copy()
@@ -160,10 +188,7 @@ class Profile:
         """The fixed and the scaled bytes that are live at each tick."""
         if blocks not in self._timelines:
             redone = [self._recomputation(span) for block in blocks for span in self.spans.get(block, ())]
-            in_force = np.ones(len(self._saved), dtype=bool)
-            for again in redone:
-                in_force[again.saves] = False
-            ends = self._ends(in_force)
+            ends = self._ends(self._in_force(redone))
             for again in redone:
                 ends[again.inputs] = np.maximum(ends[again.inputs], again.released.max(initial=0))
             live = self._live(

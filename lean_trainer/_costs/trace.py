@@ -6,17 +6,18 @@ it does with `.item()` or with branches on data.
 """
 
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.flop_counter import flop_registry
 
-from lean_trainer import _torch
+from lean_trainer import _batches, _torch
+from lean_trainer._costs.work import flops_of, is_heavy, kind_of
 from lean_trainer._errors import DoubleBackward
+from lean_trainer._guards import fetching_weights
 from lean_trainer._memory.storages import new_storages, storage_ids, storages_of, tensors_in
 from lean_trainer._optim.in_backward import on_gradient
 from lean_trainer._patching import can_patch, patched
@@ -34,6 +35,8 @@ class Allocation:
     freed: int = NEVER
     last_read: int = 0
     kept: bool = False
+    #: Whether compiled code would store it too: a heavy operator reads it, or it is a mask.
+    essential: bool = False
 
 
 @dataclass
@@ -50,7 +53,10 @@ class Op:
     dtype: torch.dtype | None = None
     fixed_bytes: int = 0
     scaled_bytes: int = 0
-    launches: int = 0
+    launches: float = 0
+    #: None for what runs no kernel of its own.
+    kind: Hashable = None
+    heavy: bool = False
 
 
 @dataclass
@@ -65,6 +71,8 @@ class Call:
     children: list["Call"] = field(default_factory=list)
     #: Whether it returned a stand-in for a tensor, whose work is done outside the call.
     lazy: bool = False
+    #: Whether it returned one number with a gradient, such as a loss.
+    scalar: bool = False
 
 
 @dataclass
@@ -80,6 +88,9 @@ class Trace:
     #: Modules that the model's own checkpointing calls again.
     rerun: set[str] = field(default_factory=set)
     cudnn_attention: bool = False
+    root_is_called: bool = False
+    #: Whether the model let hooks see what it saves.
+    hooked: bool = True
 
 
 class _Handle:
@@ -121,9 +132,10 @@ class Tracer(_torch.TorchDispatchMode):
         return len(self.trace.ops)
 
     def record(self, forward: Callable[[], Tensor], *, hooks: bool = True) -> Trace:
+        self.trace.hooked = hooks
         with ExitStack() as stack:
             for name, module in self._model.named_modules():
-                if name and can_patch(module):
+                if can_patch(module):
                     stack.enter_context(patched(module, self._call, name))
             stack.enter_context(on_gradient((p for p in self._parameters if p.requires_grad), self._arrive))
             stack.enter_context(self)
@@ -146,11 +158,17 @@ class Tracer(_torch.TorchDispatchMode):
         result = op(*args, **kwargs)
         if self._hidden:
             return result
+        if fetching_weights.on:
+            for tensor, storage in new_storages(op, (args, kwargs), result):
+                self._allocate(tensor, storage, False)
+                self.trace.allocations[-1].size, self.trace.allocations[-1].scales = 0, False
+            return result
         work = Op(launches=1)
         if op.is_view and op is not torch.ops.aten.lift_fresh.default:
             self.trace.ops.append(work)
             return result
         inputs = list(tensors_in((args, kwargs)))
+        work.kind, work.heavy = kind_of(op, inputs), is_heavy(op)
         from_batch = not self._from_batch.isdisjoint(storage_ids(inputs))
         for tensor, storage in new_storages(op, inputs, result):
             if storage.device == self._device:
@@ -159,11 +177,9 @@ class Tracer(_torch.TorchDispatchMode):
             self._from_batch |= storage_ids(result)
         for tensor in (*inputs, *tensors_in(result)):
             self._touch(tensor, work)
-        formula = flop_registry.get(_torch.op_packet(op))
-        if formula is not None:
+        if work.heavy:
             self.trace.cudnn_attention |= "cudnn_attention" in _torch.op_name(op)
-            with suppress(Exception):  # Some formulas refuse grouped heads and the like.
-                work.flops, work.dtype = formula(*args, **kwargs, out_val=result), inputs[0].dtype
+            work.flops, work.dtype = flops_of(op, args, kwargs, result), inputs[0].dtype
         self.trace.ops.append(work)
         return result
 
@@ -192,6 +208,7 @@ class Tracer(_torch.TorchDispatchMode):
             if key in self._live:
                 allocation = self.trace.allocations[self._live[key][0]]
                 scales = allocation.scales
+                allocation.essential |= work.heavy or tensor.dtype is torch.bool
                 if self.now < self.trace.backward_start:
                     allocation.last_read = self.now
             else:
@@ -215,6 +232,10 @@ class Tracer(_torch.TorchDispatchMode):
             self._hidden = False
 
     def _call(self, name: str, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not name:
+            output = forward(*args, **kwargs)
+            self.trace.root_is_called, self.trace.root.scalar = True, _holds_scalar(output)
+            return output
         if self.now > self.trace.backward_start:
             self.trace.rerun.add(name)
             return forward(*args, **kwargs)
@@ -223,7 +244,7 @@ class Tracer(_torch.TorchDispatchMode):
         self._stack.append(call)
         try:
             output = forward(*args, **kwargs)
-            call.lazy = hasattr(output, "promise")
+            call.lazy, call.scalar = hasattr(output, "promise"), _holds_scalar(output)
             return output
         finally:
             self._stack.pop()
@@ -258,6 +279,10 @@ class Tracer(_torch.TorchDispatchMode):
     def _arrive(self, parameter: Tensor) -> None:
         self.trace.arrivals[parameter] = self._tick()
         parameter.grad = None
+
+
+def _holds_scalar(output: Any) -> bool:
+    return any(tensor.requires_grad and tensor.numel() == 1 for _, tensor in _batches.tensors(output))
 
 
 def _outline(tensor: Tensor) -> tuple[int, ...]:

@@ -5,6 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from lean_trainer._losses.objective import Loss
 from lean_trainer._losses.terms import Term, terms_of
 
@@ -43,7 +46,7 @@ class Weighting:
 class _Entry:
     loss: Any
     metrics: dict[str, Any]
-    count: float
+    count: Any
 
 
 class Tally:
@@ -57,7 +60,7 @@ class Tally:
         self._passes = passes
         self._weighting = weighting
         self._entries: list[_Entry] = []
-        self._guess = 0.0
+        self._guess: Any = 0.0
         self._is_sum = False
         self._shape: list[float] | None = None
         #: False once two pieces of one batch disagree on how their terms are normalised.
@@ -66,13 +69,17 @@ class Tally:
     def next_batch(self) -> None:
         self._shape = None
 
-    def add(self, loss: Loss, rows: Callable[[], int], *, piece: bool) -> float:
+    def add(self, loss: Loss, rows: Callable[[], int], *, piece: bool) -> Any:
         """Records a pass and returns the factor for its backward, which is 0 if nothing counts in it."""
         if self._passes == 1:
             self._entries.append(_Entry(loss.value.detach(), loss.metrics, 1.0))
             return 1.0
         value = loss.value.item()  # Waits for the device.
-        count = float(loss.weight) if loss.weight is not None else self._count(loss, value, rows, piece)
+        count = (
+            float(loss.weight)
+            if loss.weight is not None
+            else self._count(loss, terms_of(loss.value), value, rows, piece)
+        )
         if count < 0 or not math.isfinite(count):
             raise ValueError(f"The loss's weight is {count}. It must be the count that the loss is a mean over.")
         if count == 0:
@@ -81,8 +88,7 @@ class Tally:
         self._guess = self._guess or count * self._passes
         return 1.0 if self._is_sum else count / self._guess
 
-    def _count(self, loss: Loss, value: float, rows: Callable[[], int], piece: bool) -> float:
-        terms = terms_of(loss.value)
+    def _count(self, loss: Loss, terms: list[Term] | None, value: float, rows: Callable[[], int], piece: bool) -> float:
         if terms and self._weighting and len(terms) == len(self._weighting.growing):
             growing = self._weighting.growing
         elif piece or not terms:
@@ -113,25 +119,72 @@ class Tally:
         return bool(self._entries)
 
     @property
-    def correction(self) -> float:
+    def correction(self) -> Any:
         if self._passes == 1 or self._is_sum or not self._entries:
             return 1.0
         return self._guess / sum(entry.count for entry in self._entries)
 
-    def loss(self) -> float:
-        """Waits for the device. With nothing counted it is NaN, as in a plain loop."""
-        if self._is_sum:
-            return sum(entry.loss for entry in self._entries)
-        return _mean([(entry.loss, entry.count) for entry in self._entries])
+    def figures(self) -> dict[str | None, Any]:
+        """The metrics by name, and the loss under None. With nothing counted that is NaN, as in a plain loop."""
+        entries = self._entries
+        loss = sum(e.loss for e in entries) if self._is_sum else _mean([(e.loss, e.count) for e in entries])
+        names = dict.fromkeys(name for entry in entries for name in entry.metrics)
+        return {None: loss} | {n: _mean([(e.metrics[n], e.count) for e in entries if n in e.metrics]) for n in names}
 
-    def metrics(self) -> dict[str, float]:
-        names = dict.fromkeys(name for entry in self._entries for name in entry.metrics)
-        return {n: _mean([(e.metrics[n], e.count) for e in self._entries if n in e.metrics]) for n in names}
+    def doubts(self) -> list[Tensor]:
+        """Numbers on the device that are NaN if the weighting was wrong."""
+        return []
 
 
-def _mean(weighted: list[tuple[Any, float]]) -> float:
-    total = sum(count for _, count in weighted)
-    return sum(float(value) * count for value, count in weighted) / total if total else math.nan
+class MustWait(Exception):
+    """This loss can be weighted only by a host that reads its counts."""
+
+
+class QuietTally(Tally):
+    """Leaves the counts on the device, in the hope that something counts in each pass."""
+
+    def __init__(self, passes: int, weighting: Weighting | None) -> None:
+        super().__init__(passes, weighting)
+        self._margins: list[Tensor] = []
+
+    def add(self, loss: Loss, rows: Callable[[], int], *, piece: bool) -> Any:
+        value = loss.value.detach().reshape(()).double()
+        count, least = (loss.weight, 0) if loss.weight is not None else self._quiet_count(loss, rows, piece)
+        if isinstance(count, Tensor) and count.device == value.device:
+            count = count.detach().reshape(()).double()
+            self._margins.append(count - least)
+        elif not least < (count := float(count)) < math.inf:
+            raise MustWait
+        if not self._entries:
+            self._guess = count * self._passes
+        self._entries.append(_Entry(value, loss.metrics, count))
+        return 1.0 if self._is_sum else count / self._guess
+
+    def _quiet_count(self, loss: Loss, rows: Callable[[], int], piece: bool) -> tuple[Any, int]:
+        """The count, and the largest that may stand for an empty pass."""
+        terms = terms_of(loss.value, waiting=False)
+        if not any(isinstance(number, Tensor) for term in terms or () for number in (term.count, term.factor)):
+            doubtful = terms and any(term.divided and term.count <= 1 for term in terms)
+            return self._count(loss, terms, math.nan, rows, piece), 1 if doubtful else 0
+        assert terms is not None
+        term, weighting = terms[0], self._weighting
+        grows = weighting.growing == (True,) if weighting else not piece
+        if len(terms) > 1 or isinstance(term.factor, Tensor) or not grows:
+            raise MustWait
+        self._shape = self._shape or [term.factor, 1]
+        self.consistent &= not piece or _close(term.factor, self._shape[0])
+        return term.count, int(term.divided)
+
+    def doubts(self) -> list[Tensor]:
+        return [torch.stack(self._margins).log().sum() * 0] if self._margins else []
+
+
+def _mean(weighted: list[tuple[Any, Any]]) -> Any:
+    if len(weighted) == 1:
+        return weighted[0][0]
+    values = (v.reshape(()).double() if isinstance(v, Tensor) else v for v, _ in weighted)
+    total = sum(value * count for value, (_, count) in zip(values, weighted, strict=True))
+    return total / sum(count for _, count in weighted) if weighted else math.nan
 
 
 def _close(a: float, b: float) -> bool:

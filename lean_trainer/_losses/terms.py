@@ -1,13 +1,16 @@
 """Reads from a loss's autograd graph what it is a mean or a sum over."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
 from lean_trainer import _torch
+from lean_trainer._memory import link
 
+_Reader = Callable[[Any], Any]
 _MEAN, _SUM = 1, 2  # torch's codes for a reduction
 _LINEAR = frozenset(
     {"Add", "Sub", "Rsub", "Neg", "ToCopy", "Clone", "View", "UnsafeView", "Alias", "Squeeze", "Unsqueeze"}
@@ -40,13 +43,13 @@ class _Unrecognised(Exception):
     pass
 
 
-def terms_of(loss: Tensor) -> list[Term] | None:
+def terms_of(loss: Tensor, *, waiting: bool = True) -> list[Term] | None:
     """The loss as a linear combination of reductions, or None if it is anything else.
 
-    Reading a count waits for the device.
+    Reading a number waits for the device. Without `waiting`, one that is there stays a tensor.
     """
     try:
-        return _walk(loss.grad_fn, 1.0, 1.0, False, 0)
+        return _walk(loss.grad_fn, 1.0, 1.0, False, 0, _number if waiting else _number_or_tensor)
     except (_Unrecognised, AttributeError):
         return None
 
@@ -55,36 +58,36 @@ def _kind(node: Any) -> str:
     return str(node.name()).partition("Backward")[0]
 
 
-def _walk(node: Any, count: float, factor: float, divided: bool, depth: int) -> list[Term]:
+def _walk(node: Any, count: float, factor: float, divided: bool, depth: int, number: _Reader) -> list[Term]:
     if node is None or depth > 200:
         raise _Unrecognised
     kind = _kind(node)
     inputs = [child for child, _ in node.next_functions]
     live = [child for child in inputs if child is not None]
-    reduced = _reduction(node, kind)
+    reduced = _reduction(node, kind, number)
     if reduced is not None:
         size, own = reduced
         if not (len(live) == 1 and _kind(live[0]) == "Stack" and _holds_scalars(live[0], size)):
             return [Term(count * (1 if own is None else own), factor, size, own is not None, divided)]
         live = [child for child, _ in live[0].next_functions if child is not None]
-        factor /= own or 1
+        factor = factor / (own or 1)
     elif kind == "Mul" and len(live) == 1:
-        factor *= _number(_torch.saved(node, "self" if inputs[0] is None else "other"))
+        factor = factor * number(_torch.saved(node, "self" if inputs[0] is None else "other"))
     elif kind == "Div" and len(live) == 1 and inputs[0] is not None:
-        count, divided = count * _number(_torch.saved(node, "other")), True
+        count, divided = count * number(_torch.saved(node, "other")), True
     elif kind not in _LINEAR and kind not in ("Mean", "Sum"):
         raise _Unrecognised
-    return [term for child in live for term in _walk(child, count, factor, divided, depth + 1)]
+    return [term for child in live for term in _walk(child, count, factor, divided, depth + 1, number)]
 
 
-def _reduction(node: Any, kind: str) -> tuple[int, float | None] | None:
+def _reduction(node: Any, kind: str, number: _Reader) -> tuple[int, float | None] | None:
     """How many values the node reduces, and what it divides their sum by."""
     if kind in ("Mean", "Sum"):
         shape = _torch.saved(node, "self_sym_sizes")
         return (math.prod(shape), math.prod(shape) if kind == "Mean" else None) if shape else None
     if kind in ("NllLoss", "NllLoss2D"):
         size = _torch.saved(node, "target").numel()
-        return size, _number(_torch.saved(node, "total_weight")) if _is_mean(node) else None
+        return size, number(_torch.saved(node, "total_weight")) if _is_mean(node) else None
     if kind in _ELEMENTWISE_LOSSES:
         child, index = next(edge for edge in node.next_functions if edge[0] is not None)
         size = math.prod(_torch.input_shapes(child)[index])
@@ -108,6 +111,12 @@ def _number(value: Any) -> float:
         raise _Unrecognised
     with _torch.unobserved():  # A dispatch mode would be handed a saved Python number as a tensor.
         return float(value)
+
+
+def _number_or_tensor(value: Any) -> Any:
+    if isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex() and link.is_remote(value.device):
+        return value.detach().reshape(()).double()
+    return _number(value)
 
 
 class Totals(_torch.TorchDispatchMode):

@@ -125,6 +125,8 @@ class CpuMeter(Meter):
 
 
 class _Counter(_torch.TorchDispatchMode):
+    supports_higher_order_operators = True  # A compiled backward pass replays random draws with one.
+
     def __init__(self, meter: CpuMeter) -> None:
         super().__init__()
         self._meter = meter

@@ -11,6 +11,8 @@ import psutil
 import torch
 from torch import Tensor
 
+from lean_trainer import _torch
+
 _CGROUP = Path("/sys/fs/cgroup")
 _CGROUP_FILES = (
     ("memory.max", "memory.stat", "anon"),
@@ -38,32 +40,48 @@ class _LockedPages(mmap.mmap):
         # At interpreter exit the modules may be gone, and the pages go with the process.
         with contextlib.suppress(Exception):
             if self.owner == os.getpid():
-                torch.cuda.synchronize()  # A copy may still be on its way.
+                _settle()
                 torch.cuda.cudart().cudaHostUnregister(self.address)
 
 
+def _lock(address: int, size: int) -> None:
+    if int(torch.cuda.cudart().cudaHostRegister(address, size, 0)) != 0:
+        raise MemoryError("The host could not lock more memory. Free some, or raise the budget.")
+
+
+def _settle() -> None:
+    """Waits for any copy that may still be on its way to or from pages that have been let go."""
+    torch.cuda.synchronize()
+
+
 class _Pool:
-    """Locking takes a third of a second a gigabyte, so pages are kept for the next plan that needs them."""
+    """Locking is slow, so pages are kept for the next plan that needs them."""
 
     def __init__(self) -> None:
         self.spare: dict[int, list[_LockedPages]] | None = None
+        #: The size of each locked range that is in use, by its address.
+        self.lent: dict[int, int] = {}
 
     def take(self, size: int) -> _LockedPages:
         if self.spare and self.spare.get(size):
-            torch.cuda.synchronize()  # A copy from its last use may still be on its way.
+            _settle()
             return self.spare[size].pop()
+        if self.spare and size > host_memory()[0] // 4:
+            self.spare.clear()
         pages = _LockedPages(-1, size, access=mmap.ACCESS_COPY)
         # Huge pages lock faster, and a loader's forked workers must not copy locked ones.
         for advice in ("MADV_HUGEPAGE", "MADV_DONTFORK"):
             with contextlib.suppress(AttributeError, OSError):
                 pages.madvise(getattr(mmap, advice))
-        address = torch.frombuffer(pages, dtype=torch.uint8).data_ptr()
-        if int(torch.cuda.cudart().cudaHostRegister(address, size, 0)) != 0:
-            raise MemoryError("The host could not lock more memory. Free some, or raise the budget.")
+        # The driver would fault the pages in on one thread, which takes several times as long.
+        with _torch.unobserved():
+            address = torch.frombuffer(pages, dtype=torch.uint8).zero_().data_ptr()
+        _lock(address, size)
         pages.address, pages.owner = address, os.getpid()
         return pages
 
     def give(self, pages: _LockedPages) -> None:
+        self.lent.pop(pages.address, None)
         if self.spare is not None:
             self.spare.setdefault(len(pages), []).append(pages)
 
@@ -80,16 +98,27 @@ def reusing_pinned_pages() -> Iterator[None]:
         _pool.spare = None
 
 
-def pinned_like(like: Tensor) -> Tensor:
+def locked_bytes() -> int:
+    """All that the package has locked, and could use anew."""
+    return sum(_pool.lent.values()) + sum(size * len(found) for size, found in (_pool.spare or {}).items())
+
+
+def pinned_like(like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """An empty page-locked tensor. `pin_memory=True` would round its size up to a power of two."""
-    pages = _pool.take(max(like.nbytes, like.element_size()))
-    flat = torch.frombuffer(pages, dtype=like.dtype)
+    dtype = dtype or like.dtype
+    pages = _pool.take(max(like.numel(), 1) * dtype.itemsize)
+    flat = torch.frombuffer(pages, dtype=dtype)
+    _pool.lent[pages.address] = len(pages)
     weakref.finalize(flat.untyped_storage(), _pool.give, pages)
     return flat.as_strided(like.shape, dense_strides(like))
 
 
+def is_locked(tensor: Tensor) -> bool:
+    return bool(_pool.lent) and tensor.layout is torch.strided and tensor.data_ptr() in _pool.lent
+
+
 def pinned(tensor: Tensor) -> Tensor:
-    return tensor if tensor.is_pinned() else pinned_like(tensor).copy_(tensor)
+    return tensor if is_locked(tensor) else pinned_like(tensor).copy_(tensor)
 
 
 def dense_strides(like: Tensor) -> tuple[int, ...]:

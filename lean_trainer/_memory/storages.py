@@ -55,3 +55,8 @@ def bytes_on(device: torch.device, tensors: Iterable[Tensor]) -> int:
     """The bytes that the tensors occupy on a device, shared storage counted once."""
     storages = (s for tensor in tensors for s in storages_of(tensor) if s.device == device)
     return sum({_torch.storage_id(s): s.nbytes() for s in storages}.values())
+
+
+def bytes_touched(tensor: Tensor) -> int:
+    """What a kernel reads or writes of it. An expanded tensor has more elements than bytes."""
+    return sum(min(tensor.numel() * tensor.element_size(), storage.nbytes()) for storage in storages_of(tensor))

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from lean_trainer import _torch
@@ -12,7 +11,7 @@ from lean_trainer._errors import Unsuitable
 from lean_trainer._memory.meter import Meter
 from lean_trainer._memory.storages import storage_ids
 from lean_trainer._optim import gradients
-from lean_trainer._optim.updater import Updater
+from lean_trainer._optim.updater import Factor, Updater
 
 NAME = "step_in_backward"
 
@@ -38,8 +37,10 @@ def measure_only(loss: Tensor, parameters: list[Tensor]) -> Tensor:
     return gradients.total_norm([norm for parameter in parameters for norm in found.get(parameter, ())])
 
 
-def backward_and_update(loss: Tensor, updater: Updater, meter: Meter, factor: float, *, checking: bool) -> bool:
-    """Returns whether every gradient was finite. One that was not is replaced, so the weights stay finite."""
+def backward_and_update(
+    loss: Tensor, updater: Updater, meter: Meter, factor: Factor, *, checking: bool
+) -> list[Tensor]:
+    """An entry of a gradient that is not finite counts as zero. Returns the norms, unless a kernel sees to that."""
     buckets = updater.layout.buckets
     missing = [{part.parameter for part in bucket} for bucket in buckets]
     homes: dict[Tensor, list[int]] = {}
@@ -53,9 +54,10 @@ def backward_and_update(loss: Tensor, updater: Updater, meter: Meter, factor: fl
     def step(index: int) -> None:
         members = [part.parameter for part in buckets[index]]
         with guard.suspended(), nullcontext() if checking else meter.committed():
-            norms.extend(gradients.norms(members))
-            for grad in (p.grad for p in members if p.grad is not None and not p.grad.is_sparse):
-                grad.nan_to_num_(0, 0, 0)
+            if not updater.layout.fused:
+                norms.extend(gradients.norms(members))
+                for grad in (p.grad for p in members if p.grad is not None and not p.grad.is_sparse):
+                    grad.nan_to_num_(0, 0, 0)
             updater.step(index, factor)
 
     def arrive(parameter: Tensor) -> None:
@@ -74,11 +76,13 @@ def backward_and_update(loss: Tensor, updater: Updater, meter: Meter, factor: fl
     for index, members in enumerate(missing):
         if members:  # Some of them had no gradient in this step.
             step(index)
-    return bool(torch.isfinite(gradients.total_norm(norms)))  # Waits for the device.
+    return norms
 
 
 class _LateReads(_torch.TorchDispatchMode):
     """Finds a weight that the backward pass still reads after its gradient is complete."""
+
+    supports_higher_order_operators = True  # A compiled backward pass replays random draws with one.
 
     def __init__(self) -> None:
         super().__init__()
@@ -93,6 +97,6 @@ class _LateReads(_torch.TorchDispatchMode):
             self.finished = finished
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not op.is_view and not self.finished.isdisjoint(storage_ids(args)):
+        if not getattr(op, "is_view", False) and not self.finished.isdisjoint(storage_ids(args)):
             raise Unsuitable(NAME, "the backward pass reads a weight after that weight's gradient is complete")
         return op(*args, **(kwargs or {}))

@@ -1,27 +1,41 @@
 """How an update is cut into buckets, what stays on the device, and what that costs in bytes."""
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from lean_trainer._memory import link
+from lean_trainer._optim import packing
+from lean_trainer._optim.masters import SIXTEEN_BITS, master_dtype
 from lean_trainer._optim.probe import OptimizerFacts
-from lean_trainer._optim.weights import SIXTEEN_BITS, master_dtype
 
-#: Buckets on their way to and from the host at one time. Fewer leave the link idle between bursts.
-STAGING_SLOTS = 4
-#: Smaller state is not worth a copy of its own.
-_SMALLEST_STREAMED = 1 << 16
+#: Buckets on their way to and from the host at one time. Gradients come in bursts, and fewer leave the link idle.
+_SLOTS, _FEWEST_SLOTS = 8, 3
+#: Smaller tensors are not worth a copy of their own.
+SMALLEST_STREAMED = 1 << 16
 #: An update's grain is 0 for one call of the optimizer, 1 for buckets, and 2 for small buckets.
 GRAINS = (0, 1, 2)
 _BUCKETS = {1: 32, 2: 256}
 _FEWEST_ELEMENTS = {"cpu": 1 << 8, "cuda": 1 << 20}
-_MOST_ELEMENTS = 1 << 24
-#: An fp32 weight, an fp32 gradient and a mask.
-_WIDENED_BYTES = 9
+_MOST_ELEMENTS, _MOST_STREAMED = 1 << 24, 1 << 22
+#: For each element: an fp32 weight, an fp32 gradient and a mask; and the temporaries of packing.
+_WIDENED_BYTES, _PACKING_BYTES = 9, 11
 ALIGNMENT = 512
+
+
+@dataclass(frozen=True)
+class Keeping:
+    """Where weights and state are kept, and in how many bits."""
+
+    #: The share of the state that lives on the host, and the weights that live there with all their state.
+    offloaded: float = 0.0
+    away: frozenset[Tensor] = frozenset()
+    packed: bool = False
+    compensated: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +50,33 @@ class Part:
     def of(self, tensor: Tensor) -> Tensor:
         return tensor if self.rows is None else tensor[self.rows]
 
+    def blocks(self, scales: Tensor) -> Tensor:
+        """Its share of a packed tensor's scales."""
+        if self.rows is None:
+            return scales
+        first = self.rows.start * (self.parameter.numel() // len(self.parameter)) // packing.BLOCK
+        return scales[first : first + packing.scales_shape(self.elements)[0]]
+
+
+def spread(sizes: Mapping[Tensor, int], fraction: float) -> set[Tensor]:
+    """That share of the bytes, taken evenly, so that copies and compute take turns from start to end.
+
+    The last tensor goes only if it must: no work is left to hide its copy behind.
+    """
+    if not sizes or fraction <= 0:
+        return set()
+    *body, last = sizes
+    wanted, in_body = fraction * sum(sizes.values()), sum(sizes.values()) - sizes[last]
+    if wanted > in_body:
+        return set(sizes)
+    chosen, owed = set(), 0.0
+    for tensor in body:
+        owed += sizes[tensor] * wanted / in_body
+        if owed > 0:
+            chosen.add(tensor)
+            owed -= sizes[tensor]
+    return chosen
+
 
 class Layout:
     """`parameters` are in the order in which their gradients arrive."""
@@ -48,62 +89,81 @@ class Layout:
         device: torch.device,
         *,
         grain: int,
-        offloaded: float,
+        keeping: Keeping,
     ) -> None:
         self.facts = facts
         self.parameters = parameters
+        self.dtypes = dtypes
+        self.keeping = keeping
         self.narrow = {p for p in parameters if dtypes[p] in SIXTEEN_BITS}
-        masters = {p: p.numel() * master_dtype(dtypes[p]).itemsize * (p in self.narrow) for p in parameters}
-        self._movable = {p: facts.footprints[p].movable + masters[p] for p in parameters}
-        self.offloaded = self._first_arrivals(offloaded if device.type == "cuda" else 0)
-        self.streamed_bytes = sum(self._movable[p] for p in self.offloaded)
-        self.resident_bytes = sum(facts.footprints[p].state + masters[p] for p in parameters) - self.streamed_bytes
+        self.away = keeping.away.intersection(parameters)
+        self.packed = {p for p in parameters if keeping.packed and facts.footprints[p].packable}
+        #: Whether one kernel does each part's whole update, without temporaries.
+        self.fused = bool(grain) and facts.has_kernel(device)
+        self.movable_bytes = {p: self._movable_bytes(p) for p in parameters}
+        large = {p: size for p, size in self.movable_bytes.items() if size >= SMALLEST_STREAMED and p not in self.away}
+        self.offloaded = spread(large, keeping.offloaded * link.is_remote(device)) | self.away
+        self.streamed_bytes = sum(self.movable_bytes[p] for p in self.offloaded)
+        self.resident_bytes = sum(
+            self._fixed_bytes(p) + self.movable_bytes[p] * (p not in self.offloaded) for p in parameters
+        )
 
-        elements = sum(parameter.numel() for parameter in parameters)
+        elements = streamed = sum(parameter.numel() for parameter in parameters)
         if grain:
             elements = min(elements // _BUCKETS[1], _MOST_ELEMENTS) * _BUCKETS[1] // _BUCKETS[grain]
-        self.buckets = self._cut(max(elements, _FEWEST_ELEMENTS[device.type]))
-        self.temporary_bytes = [self._temporaries(bucket) for bucket in self.buckets]
-        self.slot_bytes = max((self._staged(bucket) for bucket in self.buckets), default=0)
+            streamed = min(elements, _MOST_STREAMED)
+        limits = (max(count, _FEWEST_ELEMENTS[device.type]) for count in (elements, streamed))
+        self._limit, self._streamed_limit = limits
+        self.buckets = self._cut()
+        self.temporary_bytes = [0 if self.fused else self._temporaries(bucket) for bucket in self.buckets]
+        self.staged_bytes = [self._staged(bucket) for bucket in self.buckets]
+        self.slot_bytes = max(self.staged_bytes, default=0)
+        longest = max((part.elements for bucket in self.buckets for part in bucket if self._travels(part)), default=1)
+        self.slots = max(_FEWEST_SLOTS, min(_SLOTS, _SLOTS * self._streamed_limit // longest))
 
-    def _first_arrivals(self, fraction: float) -> set[Tensor]:
-        """State that is needed early can travel behind the rest of the backward pass."""
-        candidates = [p for p in self.parameters if self._movable[p] >= _SMALLEST_STREAMED]
-        remaining = fraction * sum(self._movable[p] for p in candidates)
-        chosen = set()
-        for parameter in candidates:
-            if remaining <= 0:
-                break
-            chosen.add(parameter)
-            remaining -= self._movable[parameter]
-        return chosen
+    def master_dtype(self, parameter: Tensor) -> torch.dtype:
+        return master_dtype(self.dtypes[parameter], compensated=self.keeping.compensated)
 
-    def _cut(self, limit: int) -> list[list[Part]]:
+    def _movable_bytes(self, parameter: Tensor) -> int:
+        footprint = self.facts.footprints[parameter]
+        each = self.master_dtype(parameter).itemsize * (parameter in self.narrow)
+        each -= 3 * footprint.packable * (parameter in self.packed)
+        return footprint.movable + each * parameter.numel()
+
+    def _fixed_bytes(self, parameter: Tensor) -> int:
+        footprint = self.facts.footprints[parameter]
+        scales = 4 * math.prod(packing.scales_shape(parameter.numel())) * (parameter in self.packed)
+        return footprint.state - footprint.movable + footprint.packable * scales
+
+    def _travels(self, part: Part) -> bool:
+        return part.parameter in self.offloaded
+
+    def _cut(self) -> list[list[Part]]:
         buckets: list[list[Part]] = []
-        room = 0
+        room = slot = 0
         for parameter in self.parameters:
-            for part in self._parts(parameter, limit):
-                if part.elements > room or not buckets:
+            for part in self._parts(parameter):
+                travelling = part.elements * self._travels(part)
+                if part.elements > room or (travelling and travelling > slot) or not buckets:
                     buckets.append([])
-                    room = limit
+                    room, slot = self._limit, self._streamed_limit
                 buckets[-1].append(part)
-                room -= part.elements
+                room, slot = room - part.elements, slot - travelling
         return buckets
 
-    def _parts(self, parameter: Tensor, limit: int) -> list[Part]:
-        total = parameter.numel()
+    def _parts(self, parameter: Tensor) -> list[Part]:
+        total, travels = parameter.numel(), parameter in self.offloaded
+        limit = self._streamed_limit if travels else total if self.fused else self._limit
         divisible = self.facts.elementwise and parameter not in self.facts.sparse
         if total <= limit or not divisible or parameter.stride(0) * len(parameter) != total:
             return [Part(parameter, None, total, True)]
         length, width = len(parameter), total // len(parameter)
-        rows = max(1, limit // width)
+        # A part starts on a block of packed state, and on an address that a kernel can read in wide words.
+        boundary = packing.BLOCK if parameter in self.packed else 16 if self.fused else 1
+        together = boundary // math.gcd(boundary, width)
+        rows = max(1, limit // width // together) * together
         return [
-            Part(
-                parameter,
-                slice(start, start + rows),
-                min(rows, length - start) * width,
-                start + rows >= length,
-            )
+            Part(parameter, slice(start, start + rows), min(rows, length - start) * width, start + rows >= length)
             for start in range(0, length, rows)
         ]
 
@@ -111,10 +171,10 @@ class Layout:
         held = 0
         passing = [0]
         for part in bucket:
-            footprint = self.facts.footprints[part.parameter]
-            passing.append(_share(part, footprint.temporary))
+            footprint, packed = self.facts.footprints[part.parameter], part.parameter in self.packed
+            passing.append(max(_share(part, footprint.temporary), part.elements * _PACKING_BYTES * packed))
             held += part.elements * _WIDENED_BYTES * (part.parameter in self.narrow)
-            if part.rows is not None or part.parameter in self.offloaded:
+            if part.rows is not None or self._travels(part) or packed:
                 held += _share(part, footprint.movable)  # The first step makes state here and copies it home.
         if self.facts.batched:
             return held + sum(passing)
@@ -122,8 +182,11 @@ class Layout:
         return held + max(now + before // 2 for before, now in itertools.pairwise(passing))
 
     def _staged(self, bucket: list[Part]) -> int:
-        streamed = [part for part in bucket if part.parameter in self.offloaded]
-        return sum(_share(part, self._movable[part.parameter]) + 16 * ALIGNMENT for part in streamed)
+        total = 0
+        for part in filter(self._travels, bucket):
+            total += _share(part, self.movable_bytes[part.parameter]) + 16 * ALIGNMENT
+            total += part.elements * self.dtypes[part.parameter].itemsize * (part.parameter in self.away)
+        return total
 
 
 def _share(part: Part, size: int) -> int:

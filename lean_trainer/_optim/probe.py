@@ -19,10 +19,12 @@ import torch_optimizer
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lean_trainer import _torch
+from lean_trainer import _kernels, _torch
+from lean_trainer._memory.host import dense_strides
 from lean_trainer._memory.storages import new_storages, tensors_in
+from lean_trainer._optim import packing
 from lean_trainer._optim.groups import layers, only, parameters_of
-from lean_trainer._optim.weights import full_dtype
+from lean_trainer._optim.masters import full_dtype
 from lean_trainer._snapshot import Snapshot
 
 _PRIMES = (17, 19, 23, 29, 31, 37, 41, 43)
@@ -36,6 +38,8 @@ class Footprint:
     #: The part of the state that has the parameter's shape, and so can be sliced and streamed.
     movable: int
     temporary: int
+    #: How many of those tensors can be kept in 8 bits.
+    packable: int = 0
 
 
 @dataclass
@@ -56,6 +60,10 @@ class OptimizerFacts:
     traffic: float = 60.0
     #: Why the measurement failed, if it did. The figures are then Adam's.
     failure: Exception | None = None
+    plain_adam: bool = False
+
+    def has_kernel(self, device: torch.device) -> bool:
+        return self.plain_adam and self.elementwise and _kernels.usable(device)
 
 
 def measure(optimizer: Optimizer, device: torch.device, sparse: Collection[Tensor]) -> OptimizerFacts:
@@ -64,6 +72,7 @@ def measure(optimizer: Optimizer, device: torch.device, sparse: Collection[Tenso
         sparse=sparse,
         needs_closure=closure is not None and closure.default is inspect.Parameter.empty,
         needs_graph=isinstance(optimizer, torch_optimizer.Adahessian),
+        plain_adam=_is_plain_adam(optimizer),
     )
     # A line search keeps a history that no short probe would fill.
     copies = 2 * optimizer.param_groups[0].get("history_size", 0) + 2
@@ -86,6 +95,20 @@ def measure(optimizer: Optimizer, device: torch.device, sparse: Collection[Tenso
     return facts
 
 
+def _is_plain_adam(optimizer: Optimizer) -> bool:
+    """Whether the update is Adam's or AdamW's formula and nothing else, on dense fp32 or 16-bit weights."""
+    groups, parameters = optimizer.param_groups, parameters_of(optimizer)
+    return (
+        type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
+        and not any(group["amsgrad"] or group["maximize"] or group["differentiable"] for group in groups)
+        and all(
+            type(p) is nn.Parameter and full_dtype(p.dtype) is torch.float32 and p.stride() == dense_strides(p)
+            for p in parameters
+            if p.requires_grad
+        )
+    )
+
+
 def _measure(facts: OptimizerFacts, arguments: tuple[Any, ...]) -> None:
     # Outside torch, state may come in a later step and temporaries may depend on the data.
     foreign = not type(arguments[0]).__module__.startswith(("torch.", "lean_trainer."))
@@ -102,7 +125,10 @@ def _measure(facts: OptimizerFacts, arguments: tuple[Any, ...]) -> None:
         movable = [t for t in apart.optimizer.state.get(small, {}).values() if is_movable(t, small)]
         in_all, to_move = (sum(recorder.scaled(t.numel()) * t.element_size() for t in ts) for ts in (state, movable))
         spare = foreign * recorder.scaled(small.nbytes)
-        footprints |= dict.fromkeys(real, Footprint(in_all, to_move, recorder.peak - recorder.live + spare))
+        averages = sum(is_movable(apart.optimizer.state.get(small, {}).get(key), small) for key in packing.SIGNED)
+        for parameter in real:
+            fits = small.dtype is torch.float32 and parameter.is_contiguous() and parameter.numel() >= packing.SMALLEST
+            footprints[parameter] = Footprint(in_all, to_move, recorder.peak - recorder.live + spare, averages * fits)
         recorder.reduces |= any(t.numel() > 1 for t in state if not any(t is known for known in movable))
         recorders.append(recorder)
     stepped_apart = [small.detach() for small in apart.real]

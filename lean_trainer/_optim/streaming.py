@@ -3,29 +3,24 @@
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from typing import Any
 
-import torch
 from torch import Tensor
 
-from lean_trainer._optim.layout import ALIGNMENT, STAGING_SLOTS
+from lean_trainer._memory.link import Link
+from lean_trainer._optim.layout import ALIGNMENT
 
 Cargo = dict[Hashable, Tensor]
-
-
-@cache
-def copy_streams(device: torch.device) -> tuple[torch.cuda.Stream, torch.cuda.Stream]:
-    return torch.cuda.Stream(device), torch.cuda.Stream(device)
 
 
 @dataclass
 class _Slot:
     memory: Tensor
     bucket: int = -1
-    home: Cargo = field(default_factory=dict)
-    staged: Cargo = field(default_factory=dict)
-    loaded: torch.cuda.Event = field(default_factory=torch.cuda.Event)
-    stored: torch.cuda.Event = field(default_factory=torch.cuda.Event)
+    loaded: Any = None
+    stored: Any = None
+    #: For each bucket that has been here, its tensors on the host and their places in `memory`.
+    stowage: dict[int, tuple[Cargo, Cargo]] = field(default_factory=dict)
 
 
 class Conveyor:
@@ -34,25 +29,24 @@ class Conveyor:
     The slots are never freed while a copy runs, so the allocator cannot hand their memory out too early.
     """
 
-    def __init__(
-        self, device: torch.device, slot_bytes: int, order: Sequence[int], cargo: Callable[[int], Cargo]
-    ) -> None:
-        self._device = device
+    def __init__(self, link: Link, slots: list[Tensor], order: Sequence[int], cargo: Callable[[int], Cargo]) -> None:
+        self._link = link
         self._order = order
         self._cargo = cargo
-        self._inbound, self._outbound = copy_streams(device)
-        self._free = deque(
-            _Slot(torch.empty(slot_bytes, dtype=torch.uint8, device=device)) for _ in range(STAGING_SLOTS)
-        )
+        self._slots = list(map(_Slot, slots))
+        self._free: deque[_Slot] = deque()
         self._filled: deque[_Slot] = deque()
         self._waiting: deque[int] = deque()
 
-    def begin(self) -> None:
+    def begin(self, *, same_tensors: bool) -> None:
         """Starts on a step's first buckets."""
-        self._inbound.wait_stream(torch.cuda.current_stream(self._device))
-        self._free.extend(self._filled)
+        for stream in (self._link.main, self._link.outbound):
+            self._link.inbound.wait_stream(stream)
+        if not same_tensors:
+            for slot in self._slots:
+                slot.stowage.clear()
+        self._free, self._waiting = deque(self._slots), deque(self._order)
         self._filled.clear()
-        self._waiting = deque(self._order)
         self._fill()
 
     def acquire(self, bucket: int) -> Cargo:
@@ -64,34 +58,33 @@ class Conveyor:
             self._filled.clear()
             self._fill()
             slot = self._filled[0]
-        torch.cuda.current_stream(self._device).wait_event(slot.loaded)
-        return slot.staged
+        self._link.main.wait_event(slot.loaded)
+        return slot.stowage[bucket][1]
 
     def release(self, bucket: int) -> None:
         slot = next(slot for slot in self._filled if slot.bucket == bucket)
         self._filled = deque(other for other in self._filled if other is not slot)
-        self._outbound.wait_stream(torch.cuda.current_stream(self._device))
-        with torch.cuda.stream(self._outbound):
-            for key, staged in slot.staged.items():
-                slot.home[key].copy_(staged, non_blocking=True)
-            slot.stored.record()
+        home, staged = slot.stowage[bucket]
+        link = self._link
+        slot.stored = link.copy(link.outbound, [(home[key], staged[key]) for key in home], after=link.mark(link.main))
         self._free.append(slot)
         self._fill()
-
-    def drain(self) -> None:
-        self._outbound.synchronize()
 
     def _fill(self) -> None:
         while self._free and self._waiting:
             slot = self._free.popleft()
             slot.bucket = self._waiting.popleft()
-            slot.home, slot.staged = self._cargo(slot.bucket), {}
-            offset = 0
-            with torch.cuda.stream(self._inbound):
-                self._inbound.wait_event(slot.stored)
-                for key, home in slot.home.items():
-                    flat = slot.memory[offset : offset + home.nbytes].view(home.dtype)
-                    slot.staged[key] = flat.as_strided(home.shape, home.stride()).copy_(home, non_blocking=True)
-                    offset += -(-home.nbytes // ALIGNMENT) * ALIGNMENT
-                slot.loaded.record()
+            if slot.bucket not in slot.stowage:
+                slot.stowage[slot.bucket] = _stowed(self._cargo(slot.bucket), slot.memory)
+            home, staged = slot.stowage[slot.bucket]
+            pairs = [(staged[key], home[key]) for key in home]
+            slot.loaded = self._link.copy(self._link.inbound, pairs, after=slot.stored)
             self._filled.append(slot)
+
+
+def _stowed(cargo: Cargo, memory: Tensor) -> tuple[Cargo, Cargo]:
+    staged, offset = {}, 0
+    for key, home in cargo.items():
+        staged[key] = memory[offset : offset + home.nbytes].view(home.dtype).as_strided(home.shape, home.stride())
+        offset += -(-home.nbytes // ALIGNMENT) * ALIGNMENT
+    return cargo, staged

@@ -1,48 +1,20 @@
 """Where the model's tensors are and in what format, and how to give them back as they came."""
 
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from lean_trainer import _torch
-from lean_trainer._memory.host import pinned_like
+from lean_trainer._memory import link
+from lean_trainer._memory.host import is_locked, pinned_like
 from lean_trainer._memory.storages import tensors_in
+from lean_trainer._optim.masters import SIXTEEN_BITS, full_dtype, join, master_dtype, split
 
 HOST = torch.device("cpu")
-SIXTEEN_BITS = (torch.float16, torch.bfloat16)
 #: A conversion works through a tensor in about this many slices, to keep its temporaries small.
 CONVERSION_SLICES = 8
 _SMALL_FOR_A_CARD = 1 << 22
-
-
-def full_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.float32 if dtype in SIXTEEN_BITS else dtype
-
-
-def master_dtype(working: torch.dtype) -> torch.dtype:
-    """bf16 is the upper half of fp32, so 16 more bits make it exact. fp16 needs a whole copy."""
-    return torch.int16 if working is torch.bfloat16 else torch.float32
-
-
-def join(weight: Tensor, master: Tensor) -> Tensor:
-    """The fp32 value of a 16-bit weight. If a hook has written to the weight, the hook wins."""
-    full = weight.float()
-    if master.dtype is not torch.int16:
-        return torch.where(master.to(weight.dtype) == weight, master, full, out=full)
-    full.view(torch.int32).add_(master)
-    return full.masked_fill_(weight == 0, 0)  # A borrow from zero would give NaN.
-
-
-def split(full: Tensor, weight: Tensor, master: Tensor) -> None:
-    """The reverse of `join`, which uses `full` up."""
-    if master.dtype is torch.int16:
-        # The lower half read as a signed number is the error of rounding to the nearest bf16.
-        bits = full.view(torch.int32)
-        bits.sub_(master.copy_(bits))
-    else:
-        master.copy_(full)
-    weight.copy_(full)
 
 
 def is_quantized(module: nn.Module) -> bool:
@@ -75,6 +47,30 @@ class Weights:
         #: The bits that 16-bit weights lack. Those of a model that came in 16 bits stay for the next fit.
         self.masters: dict[Tensor, Tensor] = {}
         self._versions: dict[Tensor, int] = {}
+        #: The pinned values of the weights that live on the host while the model trains on a card.
+        self.away: dict[Tensor, Tensor] = {}
+        self._stand_ins: dict[Tensor, Tensor] = {}
+        self.concealed = False
+
+    def conceal(self) -> None:
+        """Makes each weight that is away look as if it were on the card, so that its gradient arrives there."""
+        if not self.concealed:
+            for parameter, home in self.away.items():
+                if parameter.data_ptr() != home.data_ptr():  # A hook has assigned to `.data`.
+                    home.copy_(parameter.data)
+                parameter.data = self._stand_ins[parameter]
+            self.concealed = True
+
+    def reveal(self) -> None:
+        if self.concealed:
+            for parameter, home in self.away.items():
+                parameter.data = home
+            self.concealed = False
+
+    def _recall(self) -> None:
+        self.reveal()
+        self.away.clear()
+        self._stand_ins.clear()
 
     def forget_overwritten(self) -> None:
         """Drops the master bits of weights that have been loaded or cast since they were handed back."""
@@ -114,16 +110,34 @@ class Weights:
             dtypes[parameter] = narrowed.get(parameter, full_dtype(arrived) if widen else arrived)
         return dtypes
 
-    def arrange(self, device: torch.device, dtypes: Mapping[Tensor, torch.dtype], near: Container[Tensor]) -> None:
-        """Puts the model on the device. Master bits stay on the host, but for those of the `near` parameters."""
+    def arrange(
+        self,
+        device: torch.device,
+        dtypes: Mapping[Tensor, torch.dtype],
+        *,
+        near: Container[Tensor] = (),
+        away: Collection[Tensor] = (),
+        compensated: bool | None = None,
+    ) -> None:
+        """Puts the model on the device, but for the weights that are `away`, which it conceals.
+
+        Master bits stay on the host, but for those of the `near` parameters. With `compensated` unset, they
+        keep the width that they have, so nothing is lost.
+        """
+        self._recall()
         modules = list(self.modules())
         self._move_quantized(modules, device)
 
         def growth(p: Tensor) -> int:
-            return (p.device != device) + (dtypes[p].itemsize > p.element_size()) + (p in near)
+            return (p.device != device) + (dtypes[p].itemsize > p.element_size()) + (p in near) - 2 * (p in away)
 
-        for parameter in sorted(dtypes, key=growth):  # Make room before taking it.
-            self._convert(parameter, dtypes[parameter], device, device if parameter in near else HOST)
+        for p in sorted(dtypes, key=growth):  # Make room before taking it.
+            self._convert(p, dtypes[p], device, device if p in near else HOST, away=p in away, compensated=compensated)
+        for parameter in away:
+            self.away[parameter] = parameter.data
+            # A use that gets round the streaming gives NaN, which a trial notices.
+            self._stand_ins[parameter] = parameter.new_full((), torch.nan, device=device).expand(parameter.shape)
+        self.conceal()
         all_wide = any(self.arrived_dtype(p) in SIXTEEN_BITS for p in dtypes) and not {*dtypes.values()} & {
             *SIXTEEN_BITS
         }
@@ -140,6 +154,7 @@ class Weights:
 
     def hand_back(self, device: torch.device | None) -> None:
         """Restores the dtypes, on `device` or else where each tensor came from."""
+        self._recall()
         modules = list(self.modules())
         home = device or next((place for _, place in self._arrived.values()), HOST)
         for parameter in sorted(self.parameters(), key=Tensor.numel, reverse=True):
@@ -150,9 +165,7 @@ class Weights:
                 self._convert(parameter, dtype, device or place, HOST)
             else:
                 self._narrow_for_good(parameter, dtype, device or place)
-        self.masters = {
-            p: master for p, master in self.masters.items() if master.dtype is not torch.int16 or master.any()
-        }
+        self.masters = {p: master for p, master in self.masters.items() if master.is_floating_point() or master.any()}
         self._versions = {parameter: _torch.version(parameter) for parameter in self.masters}
         self._move_quantized(modules, home)
         for module in modules:
@@ -179,34 +192,47 @@ class Weights:
             self._convert(parameter, torch.float32, parameter.device, HOST)
             full = parameter.data
         _assign(parameter, full.to(device, dtype))
-        if not all(torch.equal(full[rows], parameter.data[rows].to(full)) for rows in _slices(full)):
+        if not all(torch.equal(full[rows], parameter.data[rows].to(full)) for rows in row_slices(full)):
             self.masters[parameter] = full.to(HOST)
 
-    def _move(self, parameter: Tensor, device: torch.device, master_device: torch.device) -> None:
-        _assign(parameter, parameter.to(device))
+    def _move(
+        self, parameter: Tensor, device: torch.device, master_device: torch.device, *, away: bool = False
+    ) -> None:
+        if not away:
+            locked = type(parameter) is nn.Parameter and is_locked(parameter)
+            _assign(parameter, parameter.data.to(device, copy=True) if locked else parameter.to(device))
+        elif not is_locked(parameter):
+            _assign(parameter, pinned_like(parameter).copy_(parameter.data))
         master = self.masters.get(parameter)
         if master is not None and master.device != master_device:
-            self.masters[parameter] = _empty_on(master_device, master, master.dtype).copy_(master)
+            self.masters[parameter] = _empty_on(master_device, master, master.dtype, device).copy_(master)
 
     def _convert(
-        self, parameter: Tensor, dtype: torch.dtype, device: torch.device, master_device: torch.device
+        self,
+        parameter: Tensor,
+        dtype: torch.dtype,
+        device: torch.device,
+        master_device: torch.device,
+        *,
+        away: bool = False,
+        compensated: bool | None = None,
     ) -> None:
         master = self.masters.get(parameter)
-        narrow = dtype in SIXTEEN_BITS
+        narrow, had = dtype in SIXTEEN_BITS, getattr(master, "dtype", None)
+        # A weight that does not train keeps every bit.
+        compensated = had is torch.int8 if compensated is None else compensated and parameter.requires_grad
+        wanted = master_dtype(dtype, compensated=compensated)
         # A 16-bit weight is updated through its master bits, so one that trains needs them.
-        ready = not (narrow and parameter.requires_grad) or getattr(master, "dtype", None) is master_dtype(dtype)
-        if parameter.dtype is dtype and ready:
-            self._move(parameter, device, master_device)
+        if parameter.dtype is dtype and (had is wanted or not (narrow and parameter.requires_grad)):
+            self._move(parameter, device, master_device, away=away)
             return
-        reusable = master is not None and (master.dtype, master.device, master.shape) == (
-            dtype,
-            device,
-            parameter.shape,
-        )
-        weight = self.masters[parameter] if reusable else torch.empty_like(parameter.data, dtype=dtype, device=device)
-        master = _empty_on(master_device, weight, master_dtype(dtype)) if narrow else None
+        if master is not None and not away and (had, master.device, master.shape) == (dtype, device, parameter.shape):
+            weight = master
+        else:
+            weight = _empty_on(HOST if away else device, parameter.data, dtype, device)
+        master = _empty_on(master_device, weight, wanted, device) if narrow else None
         workplace = parameter.device if device == HOST else device
-        for rows in _slices(weight):
+        for rows in row_slices(weight):
             full = self._full(parameter, rows, workplace)
             if master is None:
                 weight[rows] = full
@@ -233,13 +259,14 @@ def _assign(tensor: Tensor, value: Tensor) -> None:
         tensor.data = value.detach()
 
 
-def _empty_on(device: torch.device, like: Tensor, dtype: torch.dtype) -> Tensor:
-    if device == HOST and like.is_cuda:
-        return pinned_like(torch.empty_like(like, dtype=dtype, device="meta"))
-    return torch.empty_like(like, dtype=dtype, device=device)
+def _empty_on(place: torch.device, like: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """What waits on the host for a card is pinned."""
+    if place == HOST and link.is_remote(device):
+        return pinned_like(like, dtype)
+    return torch.empty_like(like, dtype=dtype, device=place)
 
 
-def _slices(tensor: Tensor) -> list[slice | None]:
+def row_slices(tensor: Tensor) -> list[slice | None]:
     if tensor.ndim < 2 or (tensor.is_cuda and tensor.numel() <= _SMALL_FOR_A_CARD):
         return [None]
     rows = -(-len(tensor) // CONVERSION_SLICES) or 1

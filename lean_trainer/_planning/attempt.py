@@ -1,75 +1,90 @@
 """Looks for a plan under one limit: search, try, correct the estimate, and search again."""
 
 import logging
+import math
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from lean_trainer._batches import Size
 from lean_trainer._costs.machine import machine_for
 from lean_trainer._errors import OtherRows, Unsuitable
 from lean_trainer._job import Job
 from lean_trainer._planning.catalogue import Catalogue, arithmetic
 from lean_trainer._planning.rules import Rules
-from lean_trainer._planning.sandbox import released, sandbox
+from lean_trainer._planning.sandbox import released
 from lean_trainer._planning.search import Candidate, Choice, Space
 from lean_trainer._planning.split_proof import learn_weighting, prove_split
-from lean_trainer._step import prepared
+from lean_trainer._planning.trials import largest, run_trial
 
 _log = logging.getLogger("lean_trainer")
 _MOST_MISSES = 8
-_TRIAL_PIECES = 4
 #: An estimate this far above the measurement may have hidden a faster plan.
 _SLACK = 0.04
 #: A plan that is estimated this far above the limit is not worth a trial.
 _HOPELESS = 1.5
+#: If the step fits a card as it is, another plan must be this much faster to replace it.
+_UNPROVOKED = 0.9
 
 
 @dataclass(frozen=True)
 class Tried:
     candidate: Candidate
     peak: int
+    #: A step's time, if a trial has been timed.
+    seconds: float | None = None
+
+    @property
+    def score(self) -> float:
+        now = self.candidate.again()
+        return now.score * (self.seconds or now.seconds) / now.seconds
 
 
 class Attempt:
     def __init__(self, job: Job, rules: Rules, batches: Sequence[Any], limit: int | None) -> None:
-        self._job = job
-        self._limit = limit
+        self.job = job
         self.batch = largest(batches)
         self.catalogue = Catalogue(job, rules, self.batch, limit)
+        self._limit = limit
         self._too_large: set[object] = set()
+        self._peaks: dict[object, int] = {}
+        self._shortfalls: dict[object, int] = {}
+        self._timed: set[object] = set()
+        #: The plan that code was first compiled for. Other pieces or formats would compile it again.
+        self._compiled_for: Candidate | None = None
         self._proven = self._weighed = self._hoped = False
 
     def fastest(self, level: str, room: int) -> Tried | None:
         """The fastest plan whose trial stays inside `room`."""
+        found = self._fastest(level, room)
+        if found is None and not self.catalogue.added and self.catalogue.call_up_last_resorts():
+            found = self._fastest(level, room)
+        return found
+
+    def _fastest(self, level: str, room: int) -> Tried | None:
         best: Tried | None = None
         self._hoped = False
-        misses = refinements = shortfall = 0
+        terms = level, room, tuple(self.catalogue.added), self.catalogue.desperate
+        misses, refinements, shortfall = 0, 0, self._shortfalls.get(terms, 0)
         while misses < 2 * _MOST_MISSES:
-            candidate = self._search(level, room - shortfall) if misses < _MOST_MISSES else None
-            if best is not None and (candidate is None or candidate.score >= 0.98 * best.candidate.score):
+            candidate = self.search(level, room - shortfall) if misses < _MOST_MISSES else None
+            if best is not None and (candidate is None or candidate.score >= 0.98 * best.score):
                 break
             candidate = candidate or self._last_hope(level, room)
             if candidate is None:
                 break
             peak = self.trial(candidate, room)
             _log.debug(
-                "tried %s: estimated %d bytes and %.4f s, measured %s of %d",
-                candidate.strategies,
-                candidate.bytes,
-                candidate.seconds,
-                peak,
-                room,
+                "tried %s, grain %d: estimated %d bytes and %.4f s, measured %s of %d",
+                *(candidate.strategies, candidate.grain, candidate.bytes, candidate.seconds, peak, room),
             )
             if peak is None:
                 if candidate.key in self._too_large:
+                    misses += 1
+                    shortfall = self._shortfalls[terms] = self._shortfall(candidate, room, shortfall, misses)
                     if best is not None:
                         break
-                    misses += 1
-                    shortfall = self._shortfall(candidate, room, shortfall, misses)
                 continue
             best = Tried(candidate, peak)
             overestimate = candidate.bytes - peak
@@ -84,45 +99,53 @@ class Attempt:
         """How far below the limit to aim. Running out of memory shows that estimates are low, but not by how much."""
         if misses >= 2 and self.catalogue.measure_whole(candidate.basis):
             return shortfall
-        return max(shortfall, room - candidate.bytes) + int(
-            (candidate.bytes - candidate.floor_bytes) * 0.01 * 1.7**misses
-        )
+        passing = candidate.bytes - candidate.cost._floor_bytes()
+        return max(shortfall, room - candidate.bytes) + int(passing * 0.01 * 1.7**misses)
 
-    def _search(self, level: str, room: int) -> Candidate | None:
-        catalogue, machine = self.catalogue, machine_for(self._job.device)
+    def search(self, level: str, room: int) -> Candidate | None:
+        """The best by the estimates alone."""
+        catalogue, machine = self.catalogue, machine_for(self.job.device)
         revision = catalogue.revision
         best: Candidate | None = None
+        bound = math.inf
         for variant in catalogue.variants(level):
             if best is not None and not catalogue.is_measured(variant):
                 dtype = arithmetic(variant)
-                if best.basis.profile.flops / machine.rate(dtype) * machine.slowdown(dtype) >= best.seconds:
+                if (
+                    best.basis.profile.flops / machine.rate(dtype) * machine.slowdown(dtype)
+                    >= best.seconds * best.cost._aversion
+                ):
                     continue  # Its matrix products alone would take longer.
             space = catalogue.space(variant, level)
             if catalogue.revision != revision:
-                return self._search(level, room)
+                return self.search(level, room)
             if space is None:
                 continue
             if best is None and (roomy := self._with_room_to_spare(space, room)):
-                return roomy
-            found = space.fastest(room, self.is_untried)
-            if found is not None and (best is None or found.score < best.score):
-                best = found
+                if not machine.asynchronous or any(axis.required for axis in space.axes):
+                    return roomy
+                best, bound = roomy, _UNPROVOKED * roomy.score
+            if found := space.fastest(room, self._is_allowed, bound):
+                best, bound = found, found.score
         return best
 
     def _with_room_to_spare(self, space: Space, room: int) -> Candidate | None:
         """If the step fits as it is, only what the user asked for is added, and in its usual form."""
-        if any(not self.catalogue.is_required(s) and s._arithmetic() is None for s in space.fixed):
+        if any(self.catalogue.is_a_burden(strategy) for strategy in space.fixed):
             return None
         if Candidate.of(space.basis, space.fixed, 0).bytes > room:
             return None
         demanded = [axis.options[0]._customary(axis.options) for axis in space.axes if axis.required]
         candidate = Candidate.of(space.basis, (*space.fixed, *demanded), 0)
-        return candidate if candidate.bytes <= room and self.is_untried(candidate) else None
+        return candidate if candidate.bytes <= room and candidate.fits_host and self._is_allowed(candidate) else None
 
-    def is_untried(self, candidate: Candidate) -> bool:
+    def _is_allowed(self, candidate: Candidate) -> bool:
+        first = self._compiled_for
+        if first is not None and "fused" in candidate.basis.mode and _compilation(candidate) != _compilation(first):
+            return False
         return candidate.key not in self._too_large
 
-    def leanest(self, level: str, *, untried: bool = True) -> Candidate | None:
+    def leanest(self, level: str, *, untried: bool = True, any_host: bool = False) -> Candidate | None:
         revision = None
         while revision != self.catalogue.revision:
             revision = self.catalogue.revision
@@ -132,13 +155,13 @@ class Attempt:
         found = [
             candidate
             for space in self.catalogue.spaces(level)
-            if (candidate := space.leanest(lambda c: not untried or self.is_untried(c)))
+            if (candidate := space.leanest(lambda c: not untried or self._is_allowed(c), any_host=any_host))
         ]
         return min(found, key=lambda c: (c.bytes - max(0, c.basis.correction), c.score), default=None)
 
     def _last_hope(self, level: str, room: int) -> Candidate | None:
-        candidate = self.leanest(level)
-        if candidate is None or candidate.floor_bytes > room:
+        candidate = None if self.catalogue.added else self.leanest(level)
+        if candidate is None or candidate.cost._floor_bytes() > room:
             return None
         # One try is worth it against the estimate. More are only where estimates say that they fit.
         if candidate.bytes - candidate.basis.correction <= (1 if self._hoped else _HOPELESS) * room:
@@ -148,24 +171,30 @@ class Attempt:
 
     def trial(self, candidate: Candidate, room: int | None) -> int | None:
         """The candidate's peak. None means that it is too large, or that what is on offer has changed."""
-        if room is not None and candidate.floor_bytes > room:
+        floor = candidate.cost._floor_bytes()
+        if room is not None and floor > room:
             self._too_large.add(candidate.key)
             return None
         try:
-            if self._learn_how_losses_add(candidate):
-                peak = run_trial(self._job, candidate.strategies, candidate.grain, self.batch, room)
-                return max(peak, candidate.floor_bytes)
+            if (candidate.key, room) not in self._peaks and self.learn_how_losses_add(candidate):
+                timing = self.job.device.type == "cuda" and candidate.basis not in self._timed
+                peak = run_trial(self.job, candidate.strategies, candidate.grain, self.batch, room, timing=timing)
+                self._timed.add(candidate.basis)
+                self._peaks[candidate.key, room] = max(peak, floor)
+                if "fused" in candidate.basis.mode:
+                    self._compiled_for = self._compiled_for or candidate
         except torch.OutOfMemoryError:
             self._too_large.add(candidate.key)
         except Exception as error:
             self.catalogue.reject(candidate.strategies, released(error))
-        return None
+        return self._peaks.get((candidate.key, room))
 
-    def _learn_how_losses_add(self, candidate: Candidate) -> bool:
-        job = self._job
-        if candidate.piece_rows and not self._proven:
+    def learn_how_losses_add(self, candidate: Candidate) -> bool:
+        """False if that has changed what is on offer."""
+        job = self.job
+        if candidate.cost._piece_rows and not self._proven:
             try:
-                smallest = self._prove(candidate, candidate.piece_rows)
+                smallest = self._prove(candidate)
             except Unsuitable:
                 if job.cutter.guess_again(self.batch, lambda: self._is_provable(candidate)):
                     raise OtherRows from None
@@ -176,42 +205,33 @@ class Attempt:
                 self.catalogue.forget_options()
                 return False
         if job.accumulate > 1 and not self._weighed:
-            learn_weighting(job, _profiled(candidate), self.batch, self._limit)
+            learn_weighting(job, _plainest(candidate), self.batch, self._limit)
             self._weighed = True
         return True
 
     def _is_provable(self, candidate: Candidate) -> bool:
         try:
-            self._prove(candidate, candidate.piece_rows or 1)
+            self._prove(candidate)
         except (Unsuitable, torch.OutOfMemoryError):
             return False
         return True
 
-    def _prove(self, candidate: Candidate, rows: int) -> int:
+    def _prove(self, candidate: Candidate) -> int:
+        rows, plainest = candidate.cost._piece_rows or 1, _plainest(candidate)
+        everything = tuple(strategy for strategy in candidate.strategies if not strategy._accelerates)
         try:
-            return prove_split(self._job, _profiled(candidate), self.batch, rows, self._limit)
+            return prove_split(self.job, plainest, self.batch, rows, self._limit)
         except torch.OutOfMemoryError:
-            if len(_profiled(candidate)) + 1 == len(candidate.strategies):
+            if len(plainest) + 1 == len(everything):
                 raise
         # The comparison needs more rows than a piece has, so it may need the plan's other savings.
-        return prove_split(self._job, candidate.strategies, self.batch, rows, self._limit)
+        return prove_split(self.job, everything, self.batch, rows, self._limit)
 
 
-def largest(batches: Sequence[Any]) -> Any:
-    return max(batches, key=lambda batch: Size.of(batch).elements)
+def _compilation(candidate: Candidate) -> object:
+    return candidate.cost._pieces(), candidate.basis.compute_dtype, candidate.basis.narrow_gradient_bytes
 
 
-def run_trial(job: Job, strategies: Choice, grain: int, batch: Any, room: int | None) -> int:
-    """The peak of a real step, beside the optimizer's state to come, without the update itself."""
-    batches = [batch] * min(job.accumulate, 2)
-    with ExitStack() as stack:
-        with job.meter.measure(room and max(room, job.meter.room)):
-            step = stack.enter_context(prepared(job, strategies, grain=grain, trial=True))
-        with job.meter.measure(room) as reading, sandbox(job, step.setup, batches):
-            step.most_pieces = _TRIAL_PIECES
-            step.run(batches)
-    return reading.peak
-
-
-def _profiled(candidate: Candidate) -> Choice:
-    return tuple(strategy for strategy in candidate.strategies if strategy.profiled)
+def _plainest(candidate: Candidate) -> Choice:
+    """What it takes to run a pass at all."""
+    return tuple(s for s in candidate.strategies if (s.profiled and not s._accelerates) or s._last_resort)

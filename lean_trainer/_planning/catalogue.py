@@ -8,14 +8,16 @@ from typing import Any
 
 import torch
 
-from lean_trainer._costs.cost import Basis
+from lean_trainer._costs.basis import Basis
 from lean_trainer._costs.machine import machine_for
 from lean_trainer._errors import Unsuitable, summary
 from lean_trainer._job import Job
+from lean_trainer._memory import link
 from lean_trainer._planning.profiling import profile
 from lean_trainer._planning.rules import Rules, conflict, traits_of
 from lean_trainer._planning.sandbox import released
 from lean_trainer._planning.search import Axis, Choice, Space
+from lean_trainer.strategies._accelerator import Accelerator
 from lean_trainer.strategies.base import Situation, Strategy
 
 _log = logging.getLogger("lean_trainer")
@@ -29,6 +31,12 @@ class Measured:
     basis: Basis | None = None
     error: Exception | None = None
     whole: bool = False
+    #: The last resorts without which it could not be profiled.
+    aids: Choice = ()
+
+    @property
+    def lacked_room(self) -> bool:
+        return isinstance(self.error, torch.OutOfMemoryError)
 
 
 class Catalogue:
@@ -44,9 +52,39 @@ class Catalogue:
         self.reasons: dict[str, str] = {}
         #: Counts the changes that make an earlier search stale.
         self.revision = 0
+        #: The accelerators that every variant must have, because they are being tried or have won.
+        self.added: list[str] = []
+        #: Whether last resorts are on offer.
+        self.desperate = any(strategy._last_resort for strategy in rules.required)
 
     def is_required(self, strategy: Strategy) -> bool:
         return strategy.name in self._required
+
+    def current(self, option: Strategy) -> Strategy:
+        """The strategy that an option is a form of, with all that has been learnt about it."""
+        return self._strategies.get(option.name, option)
+
+    def is_a_burden(self, strategy: Strategy) -> bool:
+        """Whether only a lack of memory would have put it in a plan."""
+        return not (self.is_required(strategy) or strategy._accelerates) and strategy._arithmetic() is None
+
+    def accelerators(self, level: str) -> list[Accelerator]:
+        optional = (s for s in self._strategies.values() if isinstance(s, Accelerator) and not self.is_required(s))
+        return [strategy for strategy in optional if self._rules.allows(strategy, level, required=False)]
+
+    def call_up_last_resorts(self) -> bool:
+        """Returns whether that offers anything new."""
+        if self.desperate or not link.is_remote(self._job.device) or not self._last_resorts():
+            return False
+        self.desperate = True
+        self.measured = {key: entry for key, entry in self.measured.items() if not entry.lacked_room}
+        self.revision += 1
+        return True
+
+    def _last_resorts(self) -> Choice:
+        """In their leanest forms."""
+        found = (s for s in self._strategies.values() if s._last_resort and self.sound((s,)))
+        return tuple(o for s in found for o in s.options(self.situation(None))[-1:] if not o._idle)
 
     def sound(self, choice: Choice) -> bool:
         names = {strategy.name for strategy in choice}
@@ -58,6 +96,9 @@ class Catalogue:
         axes = self._axes(level, None)
         options = [[*(() if axis.required else [None]), *axis.options] for axis in axes]
         choices = [tuple(option for option in choice if option) for choice in itertools.product(*options)]
+        for name in self.added:
+            if not any(option.name == name for axis in axes for option in axis.options):
+                raise Unsuitable(name, getattr(self._strategies[name], "_excuse", "") or self.reasons.get(name, ""))
         stated = tuple(s for s in self._rules.required if not s.profiled)
         order = list(self._strategies)
 
@@ -82,38 +123,74 @@ class Catalogue:
                 yield space
 
     def is_measured(self, variant: Choice) -> bool:
-        return _key(variant) in self.measured
+        return _key(variant) in self.measured or _key(_traced(variant)) in self.measured
 
     def measure(self, variant: Choice, *, on_host: bool = False) -> Measured:
-        key = _key(variant)
-        if key not in self.measured or on_host:
-            entry = self.measured[key] = Measured(variant)
-            try:
-                entry.basis = profile(
-                    self._job, variant, self._batch, None if on_host else self._limit, on_host=on_host
-                )
-            except Exception as error:
-                entry.error = released(error)
-            _log.debug("profiled %s: %s", variant, summary(entry.error) if entry.error else "done")
-            if entry.error is not None and not isinstance(entry.error, torch.OutOfMemoryError):
-                self._profile_failed(variant, entry.error)
-            elif entry.basis is not None:
-                self._check_range(variant, entry.basis)
-        return self.measured[key]
+        key, traced = _key(variant), _traced(variant)
+        if key in self.measured and not on_host:
+            return self.measured[key]
+        if key != _key(traced):
+            entry = self._derived(variant, self.measure(traced, on_host=on_host))
+        else:
+            entry = self._profiled(variant, (), on_host)
+            while (
+                self.desperate and entry.lacked_room and not (on_host or entry.aids) and (aids := self._last_resorts())
+            ):
+                aided = self._profiled(variant, aids, on_host)
+                if isinstance(aided.error, Unsuitable) and aided.error.strategy in {aid.name for aid in aids}:
+                    self.reject(aids, aided.error)
+                else:
+                    entry = aided
+        self.measured[key] = entry
+        if entry.error is not None and not entry.lacked_room:
+            self._profile_failed(variant, entry.error)
+        elif entry.basis is not None:
+            self._check_range(variant, entry.basis)
+        return entry
+
+    def _profiled(self, variant: Choice, aids: Choice, on_host: bool) -> Measured:
+        entry, limit = Measured(variant, aids=aids), None if on_host else self._limit
+        try:
+            entry.basis = profile(self._job, (*variant, *aids), self._batch, limit, on_host=on_host)
+        except Exception as error:
+            entry.error = released(error)
+        _log.debug("profiled %s: %s", (*variant, *aids), summary(entry.error) if entry.error else "done")
+        return entry
+
+    def _derived(self, variant: Choice, source: Measured) -> Measured:
+        entry = Measured(variant, error=source.error if source.lacked_room else None)
+        try:
+            if (basis := source.basis) is not None:
+                for strategy in sorted(variant, key=lambda strategy: strategy.order):
+                    basis = strategy._derive(basis)
+                entry.basis = basis
+        except Unsuitable as error:
+            entry.error = error
+        return entry
 
     def measure_whole(self, basis: Basis) -> bool:
         """Profiles every row, once, after an estimate from a few has proved far off."""
-        entry = next(entry for entry in self.measured.values() if entry.basis is basis)
+        entry = next((entry for entry in self.measured.values() if entry.basis is basis), None)
+        if entry is None:
+            return False
+        entry = self.measured[_key(_traced(entry.strategies))]
         if entry.whole or basis.profile.scale == 1:
             return False
         entry.whole = True
         try:
-            again = profile(self._job, entry.strategies, self._batch, self._limit, whole=True)
+            again = profile(self._job, (*entry.strategies, *entry.aids), self._batch, self._limit, whole=True)
         except Exception as error:
             released(error)
             return False
         if again.profile.scale == 1:
             entry.basis = again
+            derived = [
+                k
+                for k, e in self.measured.items()
+                if e is not entry and _key(_traced(e.strategies)) == _key(entry.strategies)
+            ]
+            for key in derived:
+                del self.measured[key]
         return entry.basis is again
 
     def _check_range(self, variant: Choice, basis: Basis) -> None:
@@ -145,14 +222,16 @@ class Catalogue:
 
     def situation(self, basis: Basis | None) -> Situation:
         job = self._job
-        return Situation(job.model, job.device, job.findings, job.own_optimizer, basis)
+        return Situation(
+            job.model, job.device, job.findings, job.own_optimizer, basis, "double_backward" in self._traits
+        )
 
     def forget_options(self) -> None:
         self._options.clear()
         self.revision += 1
 
     def _amend(self, blamed: Sequence[Strategy], error: Exception) -> bool:
-        for strategy in blamed:
+        for strategy in sorted(blamed, key=lambda s: (not s._accelerates, -s.order * s._accelerates)):
             current = self._strategies.get(strategy.name)
             amended = current and current._amended(error, required=self.is_required(strategy))
             if amended:
@@ -168,7 +247,10 @@ class Catalogue:
             required = name in self._required
             if strategy.profiled != (basis is None) or {name} in self._broken:
                 continue
-            if not required and not self._rules.allows(strategy, level, required=False):
+            held_back = (
+                name not in self.added if strategy._accelerates else strategy._last_resort and not self.desperate
+            )
+            if not required and (held_back or not self._rules.allows(strategy, level, required=False)):
                 continue
             try:
                 options = self._allowed(strategy, level, basis)
@@ -177,7 +259,9 @@ class Catalogue:
                     raise refusal(error) from None
                 self.reasons[name] = error.reason
             else:
-                axes.append(Axis([option for option in options if required or not option._idle], required))
+                axes.append(
+                    Axis([option for option in options if required or not option._idle], required or name in self.added)
+                )
         return axes
 
     def _allowed(self, strategy: Strategy, level: str, basis: Basis | None) -> list[Strategy]:
@@ -204,6 +288,10 @@ def refusal(error: Unsuitable) -> ValueError:
         f"{error.strategy} is required but cannot be used here: {error.reason}. Remove it from strategies=, "
         "and the planner will find another way."
     )
+
+
+def _traced(variant: Choice) -> Choice:
+    return tuple(filter(None, (strategy._traced() for strategy in variant)))
 
 
 def _key(variant: Choice) -> object:

@@ -11,16 +11,18 @@ def notes(job: Job, catalogue: Catalogue, chosen: Candidate, room: int) -> list[
         tuple(strategy.name for strategy in entry.strategies): Candidate.of(entry.basis, entry.strategies, 0)
         for entry in catalogue.measured.values()
         if entry.basis is not None
+        and all(s._traced() is not None and s.fidelity != "compressed" for s in entry.strategies)
     }
     sizes = {names: candidate.bytes - candidate.basis.correction for names, candidate in alone.items()}
     used = {strategy.name for strategy in chosen.strategies}
     plainest = min(sizes, key=len)
     step = f"with only {' and '.join(plainest)} the step" if plainest else "the plain step"
     if sizes[plainest] <= room and used <= {*plainest} | {
-        s.name for s in chosen.strategies if catalogue.is_required(s)
+        s.name for s in chosen.strategies if catalogue.is_required(s) or s._accelerates
     }:
         return [f"why: {step} fits, in about {format_bytes(sizes[plainest])}", *_modes(job)]
-    lines = [f"why: {step} would take about {format_bytes(sizes[plainest])}; this is the fastest plan that fits"]
+    reason = "this is the fastest plan that fits" if sizes[plainest] > room else "this plan is faster"
+    lines = [f"why: {step} would take about {format_bytes(sizes[plainest])}; {reason}"]
     if chosen.grain and not used:
         lines.append("the update runs a part at a time, which keeps the optimizer's temporaries small")
     for names, size in sizes.items():

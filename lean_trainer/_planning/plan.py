@@ -10,9 +10,20 @@ def fidelity_of(strategies: tuple[Strategy, ...]) -> str:
     return max((strategy.fidelity for strategy in strategies), key=FIDELITIES.index, default="exact")
 
 
+@dataclass(frozen=True)
+class Price:
+    """The fastest plan at another budget and fidelity. `speed` is a multiple of this plan's. None does not fit."""
+
+    budget: int
+    fidelity: str
+    seconds: float | None
+    speed: float | None
+    strategies: tuple[str, ...]
+
+
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """The strategies that a step runs under, and the peak that a trial of them reached."""
+    """The strategies that a step runs under, the peak that a trial of them reached, and a step's time."""
 
     strategies: tuple[Strategy, ...]
     predicted_bytes: int
@@ -24,6 +35,12 @@ class Plan:
     #: Whether a step can be taken back until its backward pass ends, and whether the budget cost it speed.
     _retryable: bool = True
     _strained: bool = False
+    predicted_seconds: float = 0.0
+    #: The part of planning that went into compiling, and into trying what is there for speed.
+    compile_seconds: float = 0.0
+    prices: tuple[Price, ...] = ()
+    #: The length of a run that would repay a strategy for speed which this plan has not tried.
+    _repaid_from: int | None = None
 
     @property
     def fidelity(self) -> str:
@@ -43,9 +60,22 @@ class Plan:
             f"Plan for {format_bytes(self._budget)} on {self._device}: "
             f"predicted peak {format_bytes(self.predicted_bytes)}, {self.fidelity} fidelity"
         )
+        head += f", about {_duration(self.predicted_seconds)} a step" * (self._device != "cpu" or bool(self.prices))
         width = max((len(strategy.name) for strategy in self.strategies), default=0)
         chosen = [f"  + {s.name:<{width}}  {s.describe()}".rstrip() for s in self.strategies]
-        return "\n".join([head, *chosen, *(f"  {note}" for note in self._notes)])
+        return "\n".join([head, *chosen, *(f"  {note}" for note in self._notes), *self._price_table()])
+
+    def _price_table(self) -> list[str]:
+        rows: dict[int, list[str]] = {}
+        for price in self.prices:
+            cell = f"{_duration(price.seconds)}, {price.speed:.2f}x" if price.seconds else "does not fit"
+            rows.setdefault(price.budget, [format_bytes(price.budget)]).append(cell)
+        table = [["budget", *dict.fromkeys(price.fidelity for price in self.prices)], *rows.values()]
+        return ["  " + "".join(f"{cell:>18}" for cell in row)[8:] for row in table] if rows else []
 
     def __repr__(self) -> str:
         return str(self)
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds:.3g} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms"

@@ -1,6 +1,6 @@
 """From batches to a plan, or to a refusal that names the smallest budget."""
 
-import math
+import functools
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -10,18 +10,20 @@ import torch
 
 from lean_trainer._errors import BudgetError, DoubleBackward, OtherRows, Unsuitable
 from lean_trainer._job import Job
+from lean_trainer._memory import link
 from lean_trainer._memory.sizes import format_bytes
-from lean_trainer._optim.weights import SIXTEEN_BITS
+from lean_trainer._optim.masters import SIXTEEN_BITS
 from lean_trainer._planning import explain
-from lean_trainer._planning.attempt import Attempt, Tried, largest, run_trial
+from lean_trainer._planning.attempt import Attempt, Tried
 from lean_trainer._planning.plan import Plan, fidelity_of
+from lean_trainer._planning.prices import price_list
 from lean_trainer._planning.profiling import initialise_lazy_layers
+from lean_trainer._planning.race import Race, timed
+from lean_trainer._planning.refusal import estimated_minimum, raise_own_error, refusal
 from lean_trainer._planning.rules import Rules, conflict, is_within, traits_of
 from lean_trainer._planning.search import Candidate
+from lean_trainer._planning.trials import largest, run_trial
 from lean_trainer.strategies.base import FIDELITIES, Strategy
-
-#: Added to an estimate that is named as a budget without having been tried.
-_UNTRIED_MARGIN = 1.06
 
 
 @dataclass(frozen=True)
@@ -32,11 +34,23 @@ class Leaner:
     fidelity: str | None = None
 
 
+@dataclass(frozen=True)
+class Wishes:
+    """`preferred` is taken if it fits, and a `leaner` plan if there is one. `steps` are those still to run."""
+
+    preferred: Plan | None = None
+    leaner: Leaner | None = None
+    steps: int = 0
+    #: The budgets of a price list.
+    prices: Sequence[int] | None = None
+
+
 class Planner:
     def __init__(self, job: Job, rules: Rules) -> None:
         self._job = job
         self._rules = rules
         self._last: Plan | None = None
+        self._race = Race()
         self._rejections: list[tuple[tuple[Strategy, ...], Exception]] = []
 
     def commit(self, plan: Plan) -> None:
@@ -50,14 +64,13 @@ class Planner:
         """Remembers that a real step has shown a strategy to be unsuitable."""
         self._rejections.append((plan.strategies, error))
 
-    def plan(self, batches: Sequence[Any], *, preferred: Plan | None = None, leaner: Leaner | None = None) -> Plan:
-        """`preferred` is taken if it fits. A `leaner` plan is taken if there is one."""
+    def plan(self, batches: Sequence[Any], wishes: Wishes) -> Plan:
         job = self._job
         initialise_lazy_layers(job, batches[0])
         self._check_optimizer()
         while True:
             try:
-                return self._plan(batches, preferred, leaner)
+                return self._plan(batches, wishes)
             except DoubleBackward:
                 job.findings.double_backward = True
             except OtherRows:
@@ -99,29 +112,29 @@ class Planner:
             attempt.catalogue.reject(strategies, error)
         return attempt
 
-    def _plan(self, batches: Sequence[Any], preferred: Plan | None, leaner: Leaner | None) -> Plan:
-        job, rules = self._job, self._rules
+    def _plan(self, batches: Sequence[Any], wishes: Wishes) -> Plan:
+        job, rules, preferred, leaner = self._job, self._rules, wishes.preferred, wishes.leaner
+        start = job.findings.timings.compiling
         rules.check(traits_of(job), own_optimizer=False)
         attempt = self._attempt(batches, job.meter.room)
         if preferred is not None and (tried := self._try_given(attempt, preferred)):
             return replace(preferred, predicted_bytes=tried.peak, _budget=job.meter.budget, _device=str(job.device))
         first = rules.levels()[0]
-        tried = None
         if leaner is not None and leaner.bytes < job.meter.room:
             level = min(first, leaner.fidelity or first, key=FIDELITIES.index)
-            tried = attempt.fastest(level, leaner.bytes)
-        if tried is None and (leaner or preferred):  # What was learnt under other terms would mislead.
+            if tried := attempt.fastest(level, leaner.bytes):
+                return self._as_plan(attempt, tried, level, leaner.bytes, wishes, start)
+        if leaner or preferred:  # What was learnt under other terms would mislead.
             attempt = self._attempt(batches, job.meter.room)
         for level in rules.levels():
-            tried = tried or attempt.fastest(level, job.meter.room)
-            if tried is not None:
+            if tried := attempt.fastest(level, job.meter.room):
                 if level != first:
                     self._warn_of_descent(attempt, tried.candidate, first)
-                return self._as_plan(attempt, tried)
-            _raise_own_error(attempt)
+                return self._as_plan(attempt, tried, level, job.meter.room, wishes, start)
+            raise_own_error(attempt)
         if preferred is None and leaner is None and self._last and self._still_holds(self._last, attempt, batches):
             return self._last
-        raise self._refusal(attempt, batches)
+        raise refusal(attempt, functools.partial(self._attempt, batches), rules.levels()[-1], rules.fidelity)
 
     def _still_holds(self, plan: Plan, attempt: Attempt, batches: Sequence[Any]) -> bool:
         """Profiles run beside the optimizer's state in a second fit, and may lack room that its last plan has."""
@@ -137,6 +150,14 @@ class Planner:
             found = f"{replaces[0]} would replace the optimizer that you gave"
         if found:
             raise ValueError(f"The given plan does not suit this run: {found}. Leave plan= out to get a new one.")
+        if any(s._last_resort for s in plan.strategies):
+            attempt.catalogue.call_up_last_resorts()
+        situation = attempt.catalogue.situation(None)
+        if any(
+            s._accelerates and not s._idle and attempt.catalogue.current(s).options(situation)[0]._idle
+            for s in plan.strategies
+        ):
+            return None
         basis = attempt.catalogue.measure(tuple(s for s in plan.strategies if s.profiled)).basis
         if basis is None:
             return None
@@ -149,29 +170,49 @@ class Planner:
         if not is_within(fidelity_of(offered), plan.fidelity):
             return None
         candidate = Candidate.of(basis, plan.strategies, plan._grain)
-        peak = attempt.trial(candidate, self._job.meter.room) if candidate.grain == plan._grain else None
+        peak = (
+            attempt.trial(candidate, self._job.meter.room)
+            if candidate.grain == plan._grain and candidate.fits_host
+            else None
+        )
         return None if peak is None else Tried(candidate, peak)
 
-    def _as_plan(self, attempt: Attempt, tried: Tried) -> Plan:
-        job, chosen = self._job, tried.candidate
+    def _as_plan(self, attempt: Attempt, tried: Tried, level: str, room: int, wishes: Wishes, start: float) -> Plan:
+        job, race, remote = self._job, self._race, link.is_remote(self._job.device)
+        compiling = job.findings.timings.compiling - start
+        if remote:
+            tried = race.run(attempt, tried, level, room, wishes.steps)
+        elif wishes.prices is not None:
+            tried = timed(attempt, tried)
+        chosen, cost = tried.candidate, tried.candidate.cost
         notes = explain.notes(job, attempt.catalogue, chosen, job.meter.room)
-        strategies = tuple(sorted(chosen.strategies, key=lambda strategy: strategy.order))
-        strained = any(not attempt.catalogue.is_required(s) and s._arithmetic() is None for s in strategies)
+        notes += [f"passed over {name}: {reason}" for name, reason in (race.verdicts | race.postponed).items()]
+        # The CPU's meter cannot follow compiled code, so each new size needs a trial of the plain code.
+        blind = not remote and any(s._accelerates and s._traced() is None and not s._idle for s in chosen.strategies)
         return Plan(
-            strategies,
+            tuple(sorted(chosen.strategies, key=lambda strategy: strategy.order)),
             tried.peak,
             job.meter.budget,
             str(job.device),
             chosen.grain,
             tuple(notes),
-            chosen.layout,
-            chosen.retryable,
-            strained,
+            _layout=(
+                chosen.basis.narrow_gradient_bytes,
+                cost._keeping.offloaded,
+                len(cost._keeping.away),
+                cost._keeping.packed,
+            ),
+            _retryable=not (cost._in_backward or blind),
+            _strained=any(map(attempt.catalogue.is_a_burden, chosen.strategies)),
+            predicted_seconds=tried.seconds or chosen.seconds,
+            compile_seconds=compiling + race.seconds,
+            prices=() if wishes.prices is None else price_list(attempt, tried, level, wishes.prices),
+            _repaid_from=race.repaid_from,
         )
 
     def _warn_of_descent(self, attempt: Attempt, chosen: Candidate, level: str) -> None:
         changes = "; ".join(f"{s.name} ({s.describe()})" for s in chosen.strategies if not is_within(s.fidelity, level))
-        enough = self._estimated_minimum(attempt, level)
+        enough = estimated_minimum(attempt, level)
         remedy = f"A budget of {format_bytes(enough, round_up=True)}" if enough else "A larger budget"
         warnings.warn(
             f"Nothing fits {format_bytes(self._job.meter.budget)} at {level!r} fidelity, so the plan goes down to "
@@ -179,60 +220,3 @@ class Planner:
             f"fidelity={level!r} refuses instead.",
             stacklevel=2,
         )
-
-    def _estimated_minimum(self, attempt: Attempt, level: str) -> int | None:
-        meter = self._job.meter
-        leanest = attempt.leanest(level, untried=False)
-        if leanest is None:
-            return None
-        needed = max(leanest.bytes - min(0, leanest.basis.correction), meter.room)
-        return math.ceil(needed * _UNTRIED_MARGIN) + meter.budget - meter.room
-
-    def _measured_minimum(self, batches: Sequence[Any], level: str) -> int:
-        """On the CPU the budget is no physical limit, so the answer is tried before it is given."""
-        attempt = self._attempt(batches, None)
-        peak = None
-        while peak is None:
-            leanest = attempt.leanest(level)
-            if leanest is None:
-                _raise_own_error(attempt)
-                raise torch.OutOfMemoryError("The step runs out of memory even without a limit.")
-            peak = attempt.trial(leanest, None)
-        meter = self._job.meter
-        budget = max(math.ceil(peak * 1.006), math.ceil(meter.budget * 1.01), 1024)
-        for misses in range(20):
-            room = meter.room_in(budget)
-            if not self._job.updates:  # A new run must also pay for converting the weights.
-                self._job.weights.hand_back(None)
-            if self._attempt(batches, room).fastest(level, room):
-                break
-            budget = math.ceil(budget * (1.02 + 0.02 * misses))
-        return budget
-
-    def _refusal(self, attempt: Attempt, batches: Sequence[Any]) -> BudgetError:
-        job, level = self._job, self._rules.levels()[-1]
-        if job.device.type == "cpu":
-            minimum = self._measured_minimum(batches, level)
-        else:
-            if attempt.leanest(level, untried=False) is None:  # Not even a profile fits the card's budget.
-                variants = attempt.catalogue.variants(level)
-                for variant in sorted(variants, key=len, reverse=True)[:2]:
-                    attempt.catalogue.measure(variant, on_host=True)
-            minimum = self._estimated_minimum(attempt, level) or 2 * job.weights.bytes_as_arrived() + job.meter.budget
-        lines = [
-            f"No plan fits the budget of {format_bytes(job.meter.budget)} at fidelity={self._rules.fidelity!r}. "
-            f"The smallest budget that works is {format_bytes(minimum, round_up=True)} ({minimum} bytes). "
-            "Raise the budget, use smaller batches, or allow more through fidelity= and exclude=.",
-            *(f"  {name} cannot help: {reason}" for name, reason in attempt.catalogue.reasons.items()),
-        ]
-        return BudgetError("\n".join(lines), minimum)
-
-
-def _raise_own_error(attempt: Attempt) -> None:
-    """If nothing ran, and not for lack of memory, the fault is in the user's model, loss or batch."""
-    entries = list(attempt.catalogue.measured.values())
-    errors = [e for e in entries if e.error and not isinstance(e.error, torch.OutOfMemoryError | Unsuitable)]
-    if errors and not any(entry.basis for entry in entries):
-        error = min(errors, key=lambda entry: len(entry.strategies)).error
-        assert error is not None
-        raise error

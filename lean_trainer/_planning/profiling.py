@@ -9,14 +9,16 @@ import torch
 from torch import Tensor
 
 from lean_trainer import _batches
-from lean_trainer._costs.cost import Basis
+from lean_trainer._costs.basis import Basis
 from lean_trainer._costs.machine import machine_for
 from lean_trainer._costs.profile import Profile
 from lean_trainer._costs.trace import Trace, Tracer
 from lean_trainer._errors import OtherRows, Unsuitable
-from lean_trainer._forward import Forward, applied, working_dtypes
+from lean_trainer._forward import Forward, applied, arrange, working_dtypes
 from lean_trainer._job import Job
+from lean_trainer._memory import link
 from lean_trainer._planning.sandbox import Effects, released, sandbox
+from lean_trainer._uploads import landing_bytes
 from lean_trainer.strategies.base import Setup, Strategy
 
 #: The share of the activations' memory that is spent on copies of what a later pass may come to change.
@@ -45,9 +47,9 @@ def profile(
         else:
             sample = batch
         with job.on_host(on_host), applied(job, strategies, trial=True) as setup, job.meter.measure(limit):
-            dtypes = working_dtypes(job, setup)
-            job.weights.arrange(job.device, dtypes, near=())
-            return count, setup, dtypes, _record(job, setup, sample, count)
+            _check_weights_fit(job, setup, limit)
+            setup._holders.clear()  # The tracer must see all that is saved.
+            return count, setup, arrange(job, setup), _record(job, setup, sample, count)
 
     def runs_on_two_rows() -> bool:
         with contextlib.suppress(Exception):
@@ -69,17 +71,32 @@ def profile(
                     break
         else:
             job.findings.arrival = trace.arrivals
+            job.findings.random |= effects.random
+            job.findings.finite = finite
             job.findings.compiles_by_shape |= trace.cudnn_attention
             sizes = {p: p.numel() * dtypes[p].itemsize for p in dtypes if p.requires_grad}
-            measured = Profile(trace, rows / count, machine, sizes)
+            measured = Profile(trace, rows / count, sizes)
             _take_precautions(job, batch, _CHEAP_COPY * measured.peaks((), 1.0, "freed")[0])
             facts = (effects.random, effects.stateful, finite)
-            return Basis(job, measured, machine, dtypes, setup._compute_dtype, rows, *facts, job.meter.foreign_bytes())
+            standing = (
+                job.meter.foreign_bytes(),
+                0 if job.own_move else landing_bytes(batch, job.device, job.meter.room),
+            )
+            return Basis(job, measured, machine, dtypes, setup._compute_dtype, rows, *facts, *standing)
     assert failure is not None
     # The whole batch is too large, and the first guess at its rows may have made the few fail.
     if cut_failed and job.cutter.guess_again(batch, runs_on_two_rows):
         raise OtherRows
     raise failure
+
+
+def _check_weights_fit(job: Job, setup: Setup, limit: int | None) -> None:
+    """Finding that out by moving them would take seconds."""
+    dtypes, away = working_dtypes(job, setup), setup._keeping.away
+    if link.is_remote(job.device) and limit is not None:
+        needed = job.meter.foreign_bytes() + sum(p.numel() * dtypes[p].itemsize for p in dtypes if p not in away)
+        if needed > limit:
+            raise torch.OutOfMemoryError("The weights alone exceed the limit.")
 
 
 def _take_precautions(job: Job, batch: Any, allowance: float) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lean_trainer import _batches
 from lean_trainer._guards import IndexGuard, WriteGuard
+from lean_trainer._inventory import Inventory
 from lean_trainer._job import Job
 from lean_trainer._optim import gradients
 from lean_trainer._snapshot import Snapshot
@@ -26,21 +27,25 @@ class Effects:
 
 
 @contextmanager
-def sandbox(job: Job, setup: Setup, batches: Sequence[Any]) -> Iterator[Effects]:
+def sandbox(job: Job, setup: Setup, batches: Sequence[Any], *, guarded: bool = True) -> Iterator[Effects]:
+    """Without guards it is as fast as a real step, and undoes only what a guarded run has shown."""
     own = [*job.weights.parameters(), *job.weights.others()]
     given = [tensor for _, tensor in _batches.tensors(list(batches))]
     guard = WriteGuard([*own, *given])
-    past = Snapshot(job.roots, job.device, job.own_generators())
+    # The guard cannot see into compiled code, but the profile has shown what that writes to.
+    known = (job.findings.written if setup._compiler or not guarded else {}) | job.own_generators()
+    past = Snapshot([Inventory(job.roots, known)], job.device, known)
     owners = _owners(job)
-    contexts: list[Any] = [lambda: guard, *([IndexGuard] if job.device.type == "cuda" else [])]
-    setup.forward_contexts.extend(contexts)
+    guards: list[Any] = [lambda: guard, *([IndexGuard] if job.device.type == "cuda" else [])]
+    before = len(setup.forward_contexts)
+    setup.forward_contexts.extend(guards * guarded)
     effects = Effects()
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # They may be about a cut that is then dropped. A real step gives its own.
             yield effects
     finally:
-        del setup.forward_contexts[-len(contexts) :]
+        del setup.forward_contexts[before:]
         gradients.clear(job.weights.parameters())
         written = {id(tensor) for tensor in (*guard.written, *past.rebound())}
         replaced = owners.keys() - _owners(job).keys()

@@ -1,17 +1,22 @@
 """Finds the fastest and the leanest combination of options on one profile."""
 
+import bisect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
-from lean_trainer._costs.cost import Basis, Cost
-from lean_trainer._optim.layout import GRAINS
+from lean_trainer._costs.basis import Basis
+from lean_trainer._costs.cost import Cost
+from lean_trainer._optim.layout import GRAINS, Keeping
 from lean_trainer._planning.plan import fidelity_of
 from lean_trainer.strategies.base import FIDELITIES, Strategy
 
 Choice = tuple[Strategy, ...]
 # Within noise, the simpler and the truer plan wins.
-_PRICE_OF_A_STRATEGY = 0.02
+_PRICE_OF_A_STRATEGY = {False: 0.02, True: 0.01}
 _PRICE_OF_A_LEVEL = 0.03
+#: Pieces of two sizes are compiled twice.
+_PRICE_OF_UNEVEN_PIECES = 0.1
 
 
 @dataclass(frozen=True)
@@ -22,16 +27,9 @@ class Axis:
 
 @dataclass(frozen=True)
 class Candidate:
-    basis: Basis
     strategies: Choice
-    grain: int
+    cost: Cost
     bytes: int
-    floor_bytes: int
-    seconds: float
-    piece_rows: int | None
-    retryable: bool
-    #: Plans that differ in this keep their weights or state in another format or place.
-    layout: object
 
     @classmethod
     def of(cls, basis: Basis, strategies: Choice, grain: int) -> "Candidate":
@@ -39,26 +37,37 @@ class Candidate:
         for strategy in strategies:
             strategy.estimate(cost)
         # These make sense only a bucket at a time.
-        grain = max(grain, int(cost._in_backward or cost._offloaded > 0 or basis.narrow_gradient_bytes > 0))
+        grain = max(grain, int(cost._in_backward or cost._keeping != Keeping() or basis.narrow_gradient_bytes > 0))
         cost._grain = grain if basis.job.optimizer_facts(cost._replacement).separable else 0
-        return cls(
-            basis,
-            strategies,
-            cost._grain,
-            cost._bytes(),
-            cost._floor_bytes(),
-            cost._seconds(),
-            cost._piece_rows,
-            not cost._in_backward,
-            (basis.narrow_gradient_bytes, cost._offloaded),
-        )
+        return cls(strategies, cost, cost._bytes())
+
+    def again(self) -> "Candidate":
+        """With all that has been measured since."""
+        return Candidate.of(self.basis, self.strategies, self.grain)
 
     @property
+    def basis(self) -> Basis:
+        return self.cost._basis
+
+    @property
+    def grain(self) -> int:
+        return self.cost._grain
+
+    @property
+    def fits_host(self) -> bool:
+        needed = self.cost._host_bytes()
+        return not needed or needed <= self.basis.host_room
+
+    @cached_property
+    def seconds(self) -> float:
+        return self.cost._seconds()
+
+    @cached_property
     def score(self) -> float:
-        level = FIDELITIES.index(fidelity_of(self.strategies))
-        return self.seconds * (
-            1 + _PRICE_OF_A_STRATEGY * (len(self.strategies) + self.grain) + _PRICE_OF_A_LEVEL * level
-        )
+        price = _PRICE_OF_A_STRATEGY[self.basis.machine.asynchronous] * (len(self.strategies) + self.grain)
+        price += _PRICE_OF_A_LEVEL * FIDELITIES.index(fidelity_of(self.strategies))
+        price += _PRICE_OF_UNEVEN_PIECES * bool(self.basis.mode and self.basis.rows % self.cost._pieces()[0])
+        return self.seconds * self.cost._aversion * (1 + price)
 
     @property
     def key(self) -> object:
@@ -74,55 +83,71 @@ class Space:
     axes: Sequence[Axis]
     sound: Callable[[Choice], bool]
 
-    def fastest(self, room: int, untried: Callable[[Candidate], bool]) -> Candidate | None:
-        """Walks all axes but the longest, and bisects that one, whose options get leaner and slower."""
-        *others, longest = sorted([Axis((), False), *self.axes], key=lambda axis: len(axis.options))
-        best: Candidate | None = None
-
-        def fits(candidate: Candidate) -> bool:
-            return candidate.bytes <= room and untried(candidate)
-
-        for choice in self._choices(self.fixed, others):
+    def fastest(self, room: int, allowed: Callable[[Candidate], bool], bound: float) -> Candidate | None:
+        """The best whose score is below `bound`."""
+        switches = [axis for axis in self.axes if len(axis.options) <= 1]
+        dials = sorted((axis for axis in self.axes if len(axis.options) > 1), key=lambda axis: len(axis.options))
+        search = _Search(self, room, allowed, bound)
+        for choice in self.choices(self.fixed, switches):
             for grain in GRAINS:
-                found = Candidate.of(self.basis, choice, grain)
-                if found.grain != grain or (best is not None and found.score >= best.score):
-                    continue
-                if longest.required or not fits(found):
-                    usable = longest.options and self.sound((*choice, longest.options[-1]))
-                    found = self._first(choice, grain, longest.options, fits) if usable else found
-                    if not usable or not fits(found):
-                        continue
-                if best is None or found.score < best.score:
-                    best = found
-        return best
+                if Candidate.of(self.basis, choice, grain).grain == grain:
+                    search.explore(choice, grain, dials)
+        return search.best
 
-    def leanest(self, untried: Callable[[Candidate], bool]) -> Candidate | None:
-        ends = [Axis(axis.options[-1:], axis.required) for axis in self.axes]
-        candidates = [
-            Candidate.of(self.basis, choice, grain) for choice in self._choices(self.fixed, ends) for grain in GRAINS
-        ]
-        return min(filter(untried, candidates), key=lambda candidate: (candidate.bytes, candidate.score), default=None)
+    def leanest(self, allowed: Callable[[Candidate], bool], *, any_host: bool = False) -> Candidate | None:
+        def end(axis: Axis) -> Axis:
+            ends = (
+                o for o in reversed(axis.options) if any_host or Candidate.of(self.basis, (*self.fixed, o), 1).fits_host
+            )
+            return Axis([last] if (last := next(ends, None)) else [], axis.required)
 
-    def _choices(self, chosen: Choice, axes: Sequence[Axis]) -> Iterator[Choice]:
+        choices = self.choices(self.fixed, list(map(end, self.axes)))
+        candidates = (Candidate.of(self.basis, choice, grain) for choice in choices for grain in GRAINS)
+        found = [candidate for candidate in candidates if allowed(candidate) and (any_host or candidate.fits_host)]
+        return min(found, key=lambda candidate: (candidate.bytes, candidate.score), default=None)
+
+    def choices(self, chosen: Choice, axes: Sequence[Axis]) -> Iterator[Choice]:
+        """Those with the most strategies come last."""
         if not axes:
             yield chosen
             return
         if not axes[0].required:
-            yield from self._choices(chosen, axes[1:])
+            yield from self.choices(chosen, axes[1:])
         for option in axes[0].options:
             if self.sound((*chosen, option)):
-                yield from self._choices((*chosen, option), axes[1:])
+                yield from self.choices((*chosen, option), axes[1:])
 
-    def _first(
-        self, choice: Choice, grain: int, options: Sequence[Strategy], fits: Callable[[Candidate], bool]
-    ) -> Candidate:
-        low, high = 0, len(options) - 1
-        found = Candidate.of(self.basis, (*choice, options[high]), grain)
-        while low < high and fits(found):
-            middle = (low + high) // 2
-            candidate = Candidate.of(self.basis, (*choice, options[middle]), grain)
-            if fits(candidate):
-                high, found = middle, candidate
-            else:
-                low = middle + 1
-        return found
+
+@dataclass
+class _Search:
+    """Branch and bound over axes whose options get leaner and slower."""
+
+    space: Space
+    room: int
+    allowed: Callable[[Candidate], bool]
+    bound: float
+    best: Candidate | None = None
+
+    def explore(self, choice: Choice, grain: int, axes: Sequence[Axis]) -> bool:
+        """Returns whether a leaner form of the last option chosen could still do better."""
+        found = Candidate.of(self.space.basis, choice, grain)
+        if found.score >= self.bound or not found.fits_host:
+            return False
+        if found.bytes <= self.room and not any(axis.required for axis in axes) and self.allowed(found):
+            self.best, self.bound = found, found.score
+            return False
+        if not axes or not self._may_fit(choice, grain, axes):
+            return True
+        axis, *rest = axes
+        if not axis.required:
+            self.explore(choice, grain, rest)
+        if self.space.sound((*choice, axis.options[-1])):
+            first = bisect.bisect_left(axis.options, True, key=lambda o: self._may_fit((*choice, o), grain, rest))
+            for option in axis.options[first:]:
+                if not self.explore((*choice, option), grain, rest):
+                    break
+        return True
+
+    def _may_fit(self, choice: Choice, grain: int, axes: Sequence[Axis]) -> bool:
+        ends = list(self.space.choices(choice, [Axis(axis.options[-1:], axis.required) for axis in axes]))
+        return any(Candidate.of(self.space.basis, end, grain).bytes <= self.room for end in reversed(ends))

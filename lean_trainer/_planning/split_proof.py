@@ -14,14 +14,15 @@ from torch import Tensor
 
 from lean_trainer import _batches, _torch
 from lean_trainer._errors import Unsuitable, summary
-from lean_trainer._forward import Forward, applied, working_dtypes
+from lean_trainer._forward import Forward, applied, arrange
+from lean_trainer._inventory import Inventory
 from lean_trainer._job import Job
 from lean_trainer._losses.tally import Tally, Weighting
 from lean_trainer._losses.terms import Term, terms_of
 from lean_trainer._optim.in_backward import on_gradient
 from lean_trainer._planning.row_flow import Flow, FlowRecorder, WithoutChance, coupling, may_clamp_a_count
 from lean_trainer._planning.sandbox import released, sandbox
-from lean_trainer._snapshot import Snapshot, counters
+from lean_trainer._snapshot import Snapshot
 from lean_trainer.strategies.base import Setup, Strategy
 from lean_trainer.strategies.microbatch import Microbatch
 
@@ -75,9 +76,9 @@ class _Lab:
 
         # State that a forward pass leaves for the next passes from piece to piece, as it would in a step.
         with sandbox(job, self._setup, pieces), WithoutChance(), on_gradient(job.trainable(), take):
-            rewind, dice = counters(job.model), Snapshot((), job.device, job.own_generators())
+            counters, dice = Inventory([job.model]).counters(), Snapshot((), job.device, job.own_generators())
             for piece in pieces:
-                rewind()
+                counters.rewind()
                 dice.restore()
                 loss = self._forward(piece)
                 weight = tally.add(loss, lambda piece=piece: job.cutter.rows(piece), piece=len(pieces) > 1)  # type: ignore[misc]
@@ -111,7 +112,7 @@ def _lab(job: Job, strategies: Sequence[Strategy], limit: int | None) -> Iterato
     norms = [m for m in job.model.modules() if isinstance(m, _torch.NormWithStatistics) and m.training]
     norms = [norm for norm in norms if norm.running_mean is not None]
     with applied(job, strategies, trial=False) as setup, job.meter.measure(limit):
-        job.weights.arrange(job.device, working_dtypes(job, setup), near=())
+        arrange(job, setup)
         reduced = job.device.type == "cuda" and setup._compute_dtype is None  # Convolutions run in TF32.
         try:
             for norm in norms:

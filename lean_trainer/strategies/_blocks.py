@@ -1,6 +1,8 @@
 """Finds the blocks worth recomputing, from the calls that the profile saw."""
 
 import math
+from collections.abc import Container, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from torch import nn
@@ -17,13 +19,18 @@ _ROUNDS, _FINEST = 24, 16
 _WORTH_TAPING = 0.9
 
 
-def find_blocks(profile: Profile, avoid: frozenset[str], *, tapes: bool) -> tuple[Block, ...]:
-    """The leanest partition, in the order of the forward pass. Early blocks' memory is held the longest."""
+def find_blocks(profile: Profile, avoid: frozenset[str], regions: Container[str], *, tapes: bool) -> tuple[Block, ...]:
+    """The leanest partition, in the order of the forward pass. Early blocks' memory is held the longest.
+
+    A compiled region is a block of its own, or in none.
+    """
+    if "" in regions:
+        return ()
     best: tuple[Block, ...] = ()
     best_peak = float("inf")
     seen = set()
     for taping in (False, True)[: 1 + tapes]:
-        finder = _Finder(profile, avoid, taping)
+        finder = _Finder(profile, avoid, regions, taping)
         limit = total = finder.interior(profile.trace.root)
         best_peak *= _WORTH_TAPING if taping else 1
         for _ in range(_ROUNDS):
@@ -51,6 +58,7 @@ def _span(call: Call) -> Span:
 class _Finder:
     profile: Profile
     avoid: frozenset[str]
+    regions: Container[str]
     taping: bool
 
     def __post_init__(self) -> None:
@@ -61,8 +69,9 @@ class _Finder:
     def _index(self, call: Call) -> bool:
         self._calls.setdefault(call.name, []).append(call)
         below = [self._index(child) for child in call.children]
-        self._usable[id(call)] = all(below) and not call.lazy and call.name not in self.avoid | self.profile.trace.rerun
-        return self._usable[id(call)]
+        usable = all(below) and not call.lazy and call.name not in self.avoid | self.profile.trace.rerun
+        self._usable[id(call)] = usable
+        return usable and call.name not in self.regions
 
     def interior(self, call: Call) -> float:
         return self.profile.interior_bytes(_span(call))
@@ -72,7 +81,10 @@ class _Finder:
         if not size:
             return []
         usable = self._usable[id(call)]
-        if size > limit or not usable:
+        if call.name in self.regions:
+            if not usable:
+                return []
+        elif size > limit or not usable:
             finer = self.inside(call, limit)
             if not usable or sum(part for _, part in finer) >= _COVERAGE * size:
                 return finer
@@ -94,7 +106,7 @@ class _Finder:
         found = [block for child in children[: cuts[0]] for block in self._cover(child, limit)]
 
         def size(start: int, stop: int) -> float:
-            if not all(self._usable[id(child)] for child in children[start:stop]):
+            if not all(self._usable[id(c)] and c.name not in self.regions for c in children[start:stop]):
                 return math.inf
             return self.profile.interior_bytes(_run(call, start, stop, chain))
 
@@ -126,3 +138,16 @@ def _run(parent: Call, start: int, stop: int, chain: bool) -> Span:
     children = parent.children
     end = children[stop - 1].end if chain else children[stop].start if stop < len(children) else parent.end
     return Span(children[start].start, end, tuple(children[start].inputs))
+
+
+@contextmanager
+def without_generation_cache(model: nn.Module) -> Iterator[None]:
+    """A decoder's key-value cache would hold on to part of what recomputing lets go."""
+    configs = {id(c): c for m in model.modules() if getattr(c := vars(m).get("config"), "use_cache", None) is True}
+    try:
+        for config in configs.values():
+            config.use_cache = False  # type: ignore[union-attr]
+        yield
+    finally:
+        for config in configs.values():
+            config.use_cache = True  # type: ignore[union-attr]

@@ -19,6 +19,7 @@ from lean_trainer._batches import map_leaves
 from lean_trainer._errors import Unsuitable
 from lean_trainer.strategies._ambient import Ambient
 from lean_trainer.strategies._chunked_cross_entropy import ChunkedCrossEntropy, chunks, token_losses
+from lean_trainer.strategies._fused_cross_entropy import fused_loss
 
 NAME = "chunked_loss"
 
@@ -49,7 +50,8 @@ _ARITHMETIC = {
     "__radd__",
     "__sub__",
 }
-_ELEMENTWISE = {"float", "double", "to", "type_as", "tanh", "sigmoid", "clamp", "contiguous"}
+_CASTS = {"float", "double", "to", "type_as", "contiguous"}
+_ELEMENTWISE = {*_CASTS, "tanh", "sigmoid", "clamp"}
 
 
 @dataclass
@@ -85,6 +87,8 @@ class _Promise:
     steps: tuple[Callable[[Tensor], Tensor], ...]
     make: Callable[[], Tensor]
     detached: bool = False
+    #: Whether the steps change only the format.
+    unaltered: bool = True
     ambient: Ambient = field(init=False)
     real: Tensor | None = field(init=False, default=None)
 
@@ -193,7 +197,7 @@ def _defer(func: Any, name: str, lazy: LazyLogits, args: Any, kwargs: dict[str, 
         if axis is None or axis % hidden.ndim != promise.axis or len(args) > 1 or kwargs.get("dtype") is not None:
             return None
         step = functools.partial(torch.log_softmax, dim=-1)
-        changes = {"steps": (*promise.steps, step), "dtype": step(blank((1, 1))).dtype}
+        changes = {"steps": (*promise.steps, step), "dtype": step(blank((1, 1))).dtype, "unaltered": False}
     elif name == "detach":
         changes = {"detached": True}
     elif name in _ELEMENTWISE or name in _ARITHMETIC:
@@ -206,7 +210,8 @@ def _defer(func: Any, name: str, lazy: LazyLogits, args: Any, kwargs: dict[str, 
         sample = call(blank((1, 1)))
         if sample.device != promise.head.device or not sample.is_floating_point():
             return None
-        changes = {"steps": (*promise.steps, call), "dtype": sample.dtype}
+        unaltered = promise.unaltered and name in _CASTS and sample.dtype in (torch.float32, promise.head.dtype)
+        changes = {"steps": (*promise.steps, call), "dtype": sample.dtype, "unaltered": unaltered}
     else:
         return None
     changes.setdefault("detached", promise.detached or not torch.is_grad_enabled())
@@ -243,6 +248,10 @@ def _loss(
     head.note_use()
     labels = target.reshape(-1)
     options = {"weight": weight, "ignore_index": ignore_index, **smoothing}
+    if function is F.cross_entropy and promise.unaltered and reduction != "none":
+        found = fused_loss(promise.tokens(), head.weight, head.bias, labels, head.dtype, options)
+        if found is not None:
+            return found[0] if reduction == "sum" else found[0] / found[1]
     each = token_losses(function, promise.finish, Ambient(head.device), options)
     losses: Tensor = ChunkedCrossEntropy.apply(promise.tokens(), head.weight, head.bias, labels, head.dtype, each)
     if reduction == "none":

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from lean_trainer._batches import map_leaves
 from lean_trainer._memory.storages import tensors_in
-from lean_trainer._optim.weights import SIXTEEN_BITS
+from lean_trainer._optim.masters import SIXTEEN_BITS
 from lean_trainer.strategies.base import Setup, Situation, Strategy
 
 # A 16-bit sigmoid saturates, and BCE's gradient with it.
@@ -67,8 +68,9 @@ class Precision(Strategy):
         if self._careful:
             setup.forward_contexts.append(functools.partial(_Fp32WhereNeeded, setup.device.type))
             setup._before_backward.append(functools.partial(_autocast_custom_backwards, setup.device.type, dtype))
-        elif setup.trial:
-            setup.forward_contexts.append(functools.partial(_RefusesToRoundData, setup.device.type))
+        elif setup.trial:  # Nothing can watch compiled code, but its profile has been watched.
+            watcher = functools.partial(_RefusesToRoundData, setup.device.type)
+            setup.forward_contexts.append(lambda: nullcontext() if setup._compiler or setup._timed else watcher())
         return dtype
 
 

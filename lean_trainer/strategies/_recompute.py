@@ -16,10 +16,12 @@ from torch import Tensor, nn
 from lean_trainer import _torch
 from lean_trainer._batches import map_leaves
 from lean_trainer._errors import Unsuitable
+from lean_trainer._inventory import Inventory, Stocktaker
 from lean_trainer._memory.storages import tensors_in
 from lean_trainer._patching import Switch
 from lean_trainer._snapshot import Snapshot
 from lean_trainer.strategies._ambient import Ambient
+from lean_trainer.strategies._holding import ChangedInPlace, Holder, hand_over
 
 NAME = "checkpointing"
 _OUTPUT_SAMPLES, _SAVED_SAMPLES = 128, 4
@@ -42,7 +44,9 @@ class Recomputer:
     #: Whether each block's second forward now runs to its end and is compared with the first.
     checking: Callable[[], bool]
     copy_inputs: frozenset[int]
+    holders: Sequence[Holder] = ()
     switch: Switch = field(default_factory=Switch)
+    stocktakers: dict[tuple[str, ...], Stocktaker] = field(default_factory=dict)
     _frames: "weakref.WeakSet[Frame]" = field(default_factory=weakref.WeakSet)
 
     @contextmanager
@@ -87,6 +91,12 @@ class _Handle:
         self.tensor: Tensor | None = None
 
 
+@dataclass
+class _Parked:
+    get: Callable[[], Tensor]
+    trainable: bool
+
+
 class _Enough(BaseException):
     """Ends a second forward pass once all that the first saved is back."""
 
@@ -113,10 +123,17 @@ class Frame:
         owner._frames.add(self)
         self._checking, self._taped = owner.checking(), taped
         self._owner, self._names, self._function = owner, names, function
-        self._inputs = _with_copies(inputs, owner.copy_inputs)
+        self._inputs: Any = _with_copies(inputs, owner.copy_inputs)
         self._versions: Sequence[int | None] = self._read_versions()
-        self._past = Snapshot([*modules, self._inputs], owner.device, owner.written)
-        self._parameters = [p for module in modules for p in module.parameters()]
+        if names not in owner.stocktakers:
+            owner.stocktakers[names] = Stocktaker(modules, owner.written)
+        with _torch.without_function_modes():
+            own, given = (
+                owner.stocktakers[names](),
+                Inventory([*self._inputs[0], *self._inputs[1].values()], owner.written),
+            )
+        self._past = Snapshot([own, given], owner.device, owner.written)
+        self._parameters = own.parameters
         self._trainable = [p.requires_grad for p in self._parameters]
         self._ambient = Ambient(owner.device)
         self._handles: list[weakref.ref[_Handle]] = []
@@ -145,13 +162,41 @@ class Frame:
     def finish(self, output: Any) -> None:
         if self._checking:
             self._samples += _sample(output, _OUTPUT_SAMPLES)
+        self._owner.stocktakers[self._names].forget_if_changed()
+        if self._owner.holders and not self._taped and self._read_versions() == self._versions:
+            args, kwargs = self._inputs
+            self._inputs = tuple(map(self._park, args)), {name: self._park(value) for name, value in kwargs.items()}
+
+    def _park(self, value: Any) -> Any:
+        get = hand_over(self._owner.holders, value) if type(value) is Tensor else None
+        return value if get is None else _Parked(get, value.requires_grad)
+
+    def _fetch_inputs(self) -> None:
+        """Raises if an input is no longer what the first forward pass got."""
+        versions = list(self._versions)
+        args, kwargs = list(self._inputs[0]), dict(self._inputs[1])
+        position = 0
+        for home, key in (*((args, at) for at in range(len(args))), *((kwargs, name) for name in kwargs)):
+            value = home[key]  # type: ignore[index]
+            if isinstance(value, _Parked):
+                try:
+                    value = home[key] = value.get().detach().requires_grad_(value.trainable)  # type: ignore[index]
+                except ChangedInPlace:
+                    raise self._changed(position) from None
+                versions[position] = None
+            for tensor in tensors_in(value):
+                if position < len(versions) and versions[position] not in (_torch.version(tensor), None):
+                    raise self._changed(position)
+                position += 1
+        self._inputs, self._versions = (tuple(args), kwargs), versions
+
+    def _changed(self, position: int) -> InputChanged:
+        error = InputChanged(NAME, "its input is changed in place", modules=self._names)
+        error.position = position
+        return error
 
     def recompute(self) -> None:
-        for position, (now, then) in enumerate(zip(self._read_versions(), self._versions, strict=False)):
-            if then not in (now, None):
-                error = InputChanged(NAME, "its input is changed in place", modules=self._names)
-                error.position = position
-                raise error
+        self._fetch_inputs()
         remaining = list(reversed(self._handles))
         samples: list[Tensor] = []
 

@@ -4,13 +4,20 @@ import copy
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
 
-from lean_trainer._costs.cost import Basis, Cost
+from lean_trainer._costs.basis import Basis
+from lean_trainer._costs.cost import Cost
 from lean_trainer._job import Findings, Replacement
+from lean_trainer._optim.layout import Keeping
+from lean_trainer._optim.weights import Weights
+from lean_trainer.strategies._holding import Holder
+
+if TYPE_CHECKING:
+    from lean_trainer.strategies._compiler import Compiler
 
 #: From the truest to the least true.
 FIDELITIES = ("exact", "standard", "compressed", "any")
@@ -25,6 +32,8 @@ class Situation:
     _findings: Findings
     _own_optimizer: bool
     _measured: Basis | None = None
+    #: Whether the step is differentiated twice.
+    _twice: bool = False
 
     @property
     def _basis(self) -> Basis:
@@ -41,6 +50,7 @@ class Setup:
     #: True in the planner's trials, where a strategy can afford to check itself.
     trial: bool
     _findings: Findings
+    _weights: Weights
     #: Each is called before every forward pass, which then runs inside the context that it returns.
     forward_contexts: list[Callable[[], AbstractContextManager[Any]]] = field(default_factory=list)
 
@@ -53,7 +63,14 @@ class Setup:
     _piece_rows: int | None = None
     _smallest_piece: int = 1
     _in_backward: bool = False
-    _offloaded: float = 0.0
+    _keeping: Keeping = field(default_factory=Keeping)
+    #: True in a trial that is run for its time, and so checks nothing.
+    _timed: bool = False
+    #: Like `forward_contexts`, but around all the passes of a step.
+    _step_contexts: list[Callable[[], AbstractContextManager[Any]]] = field(default_factory=list)
+    #: Each may take over a tensor that is saved for backward.
+    _holders: list[Holder] = field(default_factory=list)
+    _compiler: "Compiler | None" = None
     _replacement: Replacement | None = None
 
 
@@ -79,6 +96,10 @@ class Strategy:
     _checked: ClassVar[bool] = False
     #: True for what can be neither begun nor dropped after the first update.
     _permanent: ClassVar[bool] = False
+    #: True for what is there for speed: it is tried on top of a plan that fits, and kept if it measures faster.
+    _accelerates: ClassVar[bool] = False
+    #: True for what is searched only when nothing fits without it.
+    _last_resort: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         cls.name = cls.name or cls.__name__.lower()
@@ -110,6 +131,14 @@ class Strategy:
     def _amended(self, error: Exception, *, required: bool) -> "Strategy | None":
         """A form of this strategy that may avoid an error that one of its options met."""
         return None
+
+    def _traced(self) -> "Strategy | None":
+        """What stands in for this option in a profile, which several options can then share."""
+        return self
+
+    def _derive(self, basis: Basis) -> Basis:
+        """Makes this option's basis from that of its stand-in."""
+        return basis
 
     def _arithmetic(self) -> torch.dtype | None:
         return None

@@ -12,7 +12,7 @@ from lean_trainer._costs.cost import Cost
 from lean_trainer._costs.profile import Block
 from lean_trainer._errors import Unsuitable
 from lean_trainer._patching import patched
-from lean_trainer.strategies._blocks import find_blocks
+from lean_trainer.strategies._blocks import find_blocks, without_generation_cache
 from lean_trainer.strategies._recompute import NAME, InputChanged, Recomputer, TapeFailed
 from lean_trainer.strategies._registry import register
 from lean_trainer.strategies._stretches import Stretches
@@ -38,8 +38,8 @@ class Checkpointing(Strategy):
         self._failure = ""
 
     def options(self, situation: Situation) -> Sequence[Strategy]:
-        profile = situation._basis.profile
-        blocks = find_blocks(profile, self._avoid, tapes=self._tapes)
+        profile, regions = situation._basis.profile, {call.name for call in situation._basis.regions}
+        blocks = find_blocks(profile, self._avoid, regions, tapes=self._tapes)
         if not blocks:
             own = "the model already recomputes its blocks" if profile.trace.rerun else ""
             raise Unsuitable(self.name, self._failure or own or "no submodule keeps more than its input and output")
@@ -72,14 +72,17 @@ class Checkpointing(Strategy):
     @contextmanager
     def apply(self, setup: Setup) -> Iterator[None]:
         model = setup.model
-        recomputer = Recomputer(setup.device, setup._findings.written, lambda: setup._audited, self._copy_inputs)
+        written, holders = setup._findings.written, setup._holders
+        recomputer = Recomputer(setup.device, written, lambda: setup._audited, self._copy_inputs, holders)
         setup.forward_contexts.append(recomputer.forward_pass)
         names = {module: name for name, module in model.named_modules()}
         by_module = {name: [b for b in self._blocks if b.module == name] for name in {b.module for b in self._blocks}}
         with ExitStack() as stack:
             stack.callback(recomputer.release)
-            stack.enter_context(_without_generation_cache(model))
+            stack.enter_context(without_generation_cache(model))
             for name, blocks in by_module.items():
+                if Block(name) in blocks and setup._compiler and setup._compiler.takes_over(name):
+                    continue
                 if Block(name) in blocks:
                     stack.enter_context(patched(model.get_submodule(name), _whole, recomputer, name))
                 elif stops := dict(block.children for block in blocks if block.children):
@@ -139,16 +142,3 @@ def _chain(layers: Sequence[nn.Module], value: Any) -> Any:
     for layer in layers:
         value = layer(value)
     return value
-
-
-@contextmanager
-def _without_generation_cache(model: nn.Module) -> Iterator[None]:
-    """A decoder's key-value cache would hold on to part of what recomputing lets go."""
-    configs = {id(c): c for m in model.modules() if getattr(c := vars(m).get("config"), "use_cache", None) is True}
-    try:
-        for config in configs.values():
-            config.use_cache = False  # type: ignore[union-attr]
-        yield
-    finally:
-        for config in configs.values():
-            config.use_cache = True  # type: ignore[union-attr]

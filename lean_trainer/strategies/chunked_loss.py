@@ -92,5 +92,6 @@ def _promise(state: _State, module: nn.Linear, forward: Callable[..., Tensor], /
     ordinary = type(input) is Tensor and input.ndim > 1 and input.numel() and not input.is_nested
     if not (state.switch.on and torch.is_grad_enabled() and ordinary):
         return forward(input)
-    state.heads.append(Head(module.weight, module.bias, input.device, state.note_use))
+    # A weight that lives on the host is fetched by its first use, which must not be inside a custom function.
+    state.heads.append(Head(module.weight[...], module.bias, input.device, state.note_use))
     return lazy_logits(input, state.heads[-1], lambda: forward(input))

@@ -15,7 +15,7 @@ from lean_trainer.strategies.base import Setup, Situation, Strategy
 class _Rung(Strategy):
     fidelity = "any"
     _permanent = True
-    #: A step further from the user's algorithm is worth less, which the search sees as taking longer.
+    #: A step further from the user's algorithm is worth less, as if it took this much longer.
     _discount: ClassVar[float]
 
     @staticmethod
@@ -27,7 +27,7 @@ class _Rung(Strategy):
 
     def estimate(self, cost: Cost) -> None:
         cost._replacement = self._replace
-        cost.time_factor *= self._discount
+        cost._aversion *= self._discount
 
     @contextmanager
     def apply(self, setup: Setup) -> Iterator[None]:

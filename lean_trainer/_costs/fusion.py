@@ -1,0 +1,61 @@
+"""What compiling some calls would make of a trace. Trials correct it."""
+
+import bisect
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from lean_trainer._costs.trace import NEVER, Call, Save, Trace
+
+#: The share of light operators' traffic, and of their launches, that fusing leaves.
+_TRAFFIC, _LAUNCHES = 0.25, 0.4
+#: Entering a region's forward or backward takes the host about as long as this many operators.
+_ENTRY_LAUNCHES = 18
+
+
+def _spans(trace: Trace, calls: Sequence[Call]) -> Iterator[tuple[range, range, list[Save]]]:
+    """Each call's ticks in the forward and in the backward pass, and what it saves."""
+    packed = [save.packed for save in trace.saves]
+    for call in calls:
+        saves = trace.saves[bisect.bisect_right(packed, call.start) : bisect.bisect_right(packed, call.end)]
+        used = [save for save in saves if save.unpacked < NEVER]
+        ends = [min(save.released, len(trace.ops)) for save in used]
+        yield range(call.start, call.end), range(min((s.unpacked for s in used), default=0), max(ends, default=0)), used
+
+
+def fused(trace: Trace, calls: Sequence[Call]) -> Trace:
+    """Only what a heavy operator reads or writes is ever stored, and the rest is recomputed from that."""
+    ops, allocations, added = list(trace.ops), list(trace.allocations), []
+    born = [allocation.born for allocation in allocations]
+    for forward, backward, saves in _spans(trace, calls):
+        last_heavy = max((tick for tick in forward if ops[tick].heavy), default=0)
+        saved = {save.allocation for save in saves}
+        for ticks in filter(None, (forward, backward)):
+            for tick in ticks:
+                op = ops[tick]
+                if not op.heavy:
+                    traffic = int(op.fixed_bytes * _TRAFFIC), int(op.scaled_bytes * _TRAFFIC)
+                    launches = _LAUNCHES * (op.kind is not None) + _ENTRY_LAUNCHES * (tick == ticks.start)
+                    ops[tick] = replace(
+                        op, fixed_bytes=traffic[0], scaled_bytes=traffic[1], launches=launches, kind=None
+                    )
+            for index in range(bisect.bisect_left(born, ticks.start), bisect.bisect_left(born, ticks.stop)):
+                allocation = allocations[index]
+                made_heavily = trace.ops[allocation.born].heavy
+                if allocation.freed > ticks.stop + 1:
+                    continue
+                if not (made_heavily or allocation.essential):
+                    allocations[index] = replace(allocation, size=0)
+                elif made_heavily and allocation.born < last_heavy and index not in saved:
+                    reader = next((save for save in saves if save.packed > allocation.born), None)
+                    added += [replace(reader, allocation=index)] if reader else []
+    saves = sorted([*trace.saves, *added], key=lambda save: save.packed)
+    return replace(trace, ops=ops, allocations=allocations, saves=saves)
+
+
+def replayed(trace: Trace, calls: Sequence[Call]) -> Trace:
+    ops = list(trace.ops)
+    for forward, backward, _ in _spans(trace, calls):
+        for ticks in (forward, backward):
+            for tick in ticks:
+                ops[tick] = replace(ops[tick], launches=_ENTRY_LAUNCHES * (tick == ticks.start))
+    return replace(trace, ops=ops)

@@ -1,0 +1,121 @@
+"""Adam's update in one kernel a part, on the state of the user's own optimizer."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lean_trainer import _kernels, _torch
+from lean_trainer._memory.host import pinned_like
+from lean_trainer._optim import packing
+from lean_trainer._optim.layout import Layout, Part
+from lean_trainer._optim.streaming import Cargo
+from lean_trainer._optim.updater import Factor, Updater
+
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+_ANY_GROUP = {"lr": 0, "weight_decay": 0, "betas": (0.9, 0.9), "eps": 1, "decoupled_weight_decay": True}
+
+
+def kernels_work(layout: Layout, device: torch.device) -> bool:
+    """Builds the kernel for each format, so that a failure comes before any weight changes."""
+
+    def launch() -> None:
+        from lean_trainer._kernels.adam import adam
+
+        def zeros(dtype: torch.dtype = torch.float32) -> Tensor:
+            return torch.zeros(packing.BLOCK, dtype=dtype, device=device)
+
+        formats = {
+            (layout.dtypes[p], p in layout.narrow, layout.master_dtype(p), p in layout.packed)
+            for p in layout.parameters
+        }
+        for dtype, narrow, bits, packed in formats:
+            state = zeros(torch.uint8 if packed else torch.float32)
+            tensors = zeros(dtype), zeros(bits) if narrow else None, zeros(dtype), (state, state)
+            adam(*tensors, (zeros(), zeros()) if packed else None, gate=zeros(), wild=zeros(), group=_ANY_GROUP, step=1)
+
+    return _kernels.works(device, launch)
+
+
+class FusedAdam(Updater):
+    gated = True
+
+    def _reserve(self) -> None:
+        from lean_trainer._kernels.adam import adam
+
+        self._kernel = adam
+        self.wild = torch.zeros((), device=self._device)
+        self._stepped: list[Tensor] = []
+        #: For each parameter, the tensor that counts its steps, that tensor's version, and the count.
+        self._counts: dict[Tensor, tuple[Tensor, int, int]] = {}
+        super()._reserve()
+
+    def begin(self, turn: int) -> None:
+        self._groups = {parameter: group for group in self._optimizer.param_groups for parameter in group["params"]}
+        self._stepped = []
+        for parameter in self.layout.parameters:
+            if not self._optimizer.state.get(parameter):
+                self._optimizer.state[parameter] = self._new_state(parameter)
+            count, known = self._optimizer.state[parameter]["step"], self._counts.get(parameter)
+            if known is None or known[0] is not count or known[1] != _torch.version(count):
+                self._counts[parameter] = count, _torch.version(count), int(count)  # May wait for the device.
+                self._match_strides(parameter)
+        super().begin(turn)
+
+    def _match_strides(self, parameter: Tensor) -> None:
+        """State that the user has loaded may lie in another order than its weight."""
+        state, weight = self._optimizer.state[parameter], self._weights.away.get(parameter, parameter.data)
+        for key in _MOMENTS:
+            if state[key].stride() != weight.stride():
+                state[key] = self._zeros(parameter, state[key].dtype).copy_(state[key])
+
+    def _zeros(self, parameter: Tensor, dtype: torch.dtype) -> Tensor:
+        like = self._weights.away.get(parameter, parameter.data)
+        if parameter in self.layout.offloaded:
+            return pinned_like(like, dtype).zero_()
+        return torch.zeros_like(like, dtype=dtype)
+
+    def _new_state(self, parameter: Tensor) -> dict[str, Any]:
+        group, packed = self._groups[parameter], parameter in self.layout.packed
+        count = torch.zeros((), device=self._device if group["fused"] or group["capturable"] else "cpu")
+        self._counts[parameter] = count, _torch.version(count), 0
+        state = {"step": count}
+        for key in _MOMENTS:
+            state[key] = self._zeros(parameter, torch.uint8 if packed else torch.float32)
+            if packed:
+                state[packing.scales_key(key)] = torch.zeros(
+                    packing.scales_shape(parameter.numel()), device=self._device
+                )
+        return state
+
+    def _update(self, index: int, parts: list[Part], staged: Cargo, factor: Factor) -> None:
+        assert self.wild is not None
+        gate = factor if isinstance(factor, Tensor) else torch.full((), factor, device=self._device)
+        for part in parts:
+            parameter = part.parameter
+            state = self._optimizer.state[parameter]
+            weight, master, grad = self._tensors(part, staged)
+            if grad.stride() != weight.stride():
+                grad = torch.empty_like(weight, dtype=grad.dtype).copy_(grad)
+            first, second = (staged[part, k] if (part, k) in staged else part.of(state[k]) for k in _MOMENTS)
+            scales: Any = None
+            if parameter in self.layout.packed:
+                scales = tuple(part.blocks(state[packing.scales_key(key)]) for key in _MOMENTS)
+            self.committed = True
+            options: Any = {"group": self._groups[parameter], "step": self._counts[parameter][2] + 1}
+            self._kernel(weight, master, grad, (first, second), scales, gate=gate, wild=self.wild, **options)
+            if part.last:
+                self._stepped.append(parameter)
+
+    def conclude(self, *, skipped: bool) -> None:
+        super().conclude(skipped=skipped)
+        if skipped:
+            self._stepped = []
+
+    def end(self) -> None:
+        known = {parameter: self._counts[parameter] for parameter in self._stepped}
+        for place in {count.device for count, _, _ in known.values()}:
+            _torch.add_to_all([count for count, _, _ in known.values() if count.device == place], 1)
+        self._counts |= {p: (count, _torch.version(count), steps + 1) for p, (count, _, steps) in known.items()}
+        self._stepped = []
+        super().end()

@@ -1,0 +1,83 @@
+"""The forward and backward passes of one update: each batch, in its pieces, weighted as one."""
+
+import warnings
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lean_trainer._audit import Audit
+from lean_trainer._costs.cost import WIDE_SUM_PASSES
+from lean_trainer._errors import Unsuitable
+from lean_trainer._forward import Forward
+from lean_trainer._inventory import Stocktaker
+from lean_trainer._job import Job
+from lean_trainer._losses.objective import Loss
+from lean_trainer._losses.tally import QuietTally, Tally
+from lean_trainer._memory import link
+from lean_trainer._optim import gradients
+from lean_trainer._optim.far_gradients import FarGradients
+from lean_trainer._optim.layout import Layout
+from lean_trainer.strategies.base import Setup
+from lean_trainer.strategies.microbatch import Microbatch
+
+
+class Passes:
+    def __init__(self, job: Job, setup: Setup, layout: Layout, inventory: Stocktaker) -> None:
+        self.forward = Forward(job, setup)
+        self.far = FarGradients(layout.away)
+        self.audit: Audit | None = None
+        #: A trial needs only the first few pieces of a batch to reach its peak.
+        self.most_pieces: int | None = None
+        self._job, self._setup, self._layout, self._inventory = job, setup, layout, inventory
+
+    def loss(self, batch: Any, *, first_piece: bool = False) -> Loss:
+        with self.audit.watching(operators=first_piece) if self.audit else nullcontext():
+            return self.forward(batch)
+
+    def gather(self, batches: Sequence[Any], scale: float) -> Tally:
+        """Leaves the summed gradient, which the tally's correction and the scale must still be applied to."""
+        job = self._job
+        groups = [job.cutter.split(batch, self._pieces(batch)) for batch in batches]
+        passes = sum(map(len, groups))
+        quiet = passes > 1 and link.is_remote(job.device) and not job.findings.reads_counts
+        tally = (QuietTally if quiet else Tally)(passes, job.findings.weighting)
+        wide = max(passes, max(map(len, groups)) * job.accumulate) >= WIDE_SUM_PASSES
+        self.forward.scale = scale
+        with self.far.gathering(wide=wide or (job.before_update is not None and scale != 1)):
+            for pieces in groups:
+                tally.next_batch()
+                counters = self._inventory().counters() if len(pieces) > 1 else None
+                for index, piece in enumerate(pieces[: self.most_pieces]):
+                    if counters and index:
+                        counters.rewind()  # A count of forward passes must advance once a batch.
+                    self._add(tally, piece, scale, index if len(pieces) > 1 else None)
+                    if wide:
+                        gradients.widen(self._layout.parameters)
+        return tally
+
+    def _add(self, tally: Tally, batch: Any, scale: float, piece: int | None) -> None:
+        loss = self.loss(batch, first_piece=piece == 0)
+        weight = tally.add(loss, lambda: self._job.cutter.rows(batch), piece=piece is not None)
+        if not tally.consistent:
+            raise Unsuitable(Microbatch.name, "the counts that the loss divides by do not add up over pieces")
+        if isinstance(weight, Tensor) or weight:
+            self._backward(loss.value, weight * scale)
+
+    def _pieces(self, batch: Any) -> int:
+        if self._setup._piece_rows is None:
+            return 1
+        rows = self._job.cutter.rows(batch)
+        return max(1, min(-(-rows // self._setup._piece_rows), rows // self._setup._smallest_piece))
+
+    def _backward(self, loss: Tensor, factor: Any) -> None:
+        if isinstance(factor, Tensor) or factor != 1:
+            loss = loss.to(torch.promote_types(loss.dtype, torch.float32)) * factor
+        if not self._layout.facts.needs_graph:
+            loss.backward()
+            return
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Using backward.. with create_graph")  # The step clears the cycle.
+            loss.backward(create_graph=True)

@@ -1,0 +1,111 @@
+"""Among plans that fit a card, lets the clock decide, and tries what may make the winner faster."""
+
+import logging
+import time
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from lean_trainer._errors import Unsuitable, summary
+from lean_trainer._planning.attempt import Attempt, Tried
+from lean_trainer._planning.sandbox import released
+from lean_trainer._planning.trials import time_trial
+from lean_trainer.strategies._accelerator import Accelerator
+
+_log = logging.getLogger("lean_trainer")
+#: A rival is tried if its estimate is this share of the leader's time, and wins with this share.
+_PROMISING, _FASTER = 0.95, 0.97
+_ROUNDS = 2
+#: The time that an accelerator is expected to save must be this many times what it takes to try.
+_REPAID = 2
+
+
+@dataclass
+class Race:
+    #: Why an accelerator is not tried again in this job, and why one was not tried this time.
+    verdicts: dict[str, str] = field(default_factory=dict)
+    postponed: dict[str, str] = field(default_factory=dict)
+    #: The shortest run that would repay one of the latter, and the time that went into trying the others.
+    repaid_from: int | None = None
+    seconds: float = 0.0
+
+    def run(self, attempt: Attempt, tried: Tried, level: str, room: int, steps: int) -> Tried:
+        self.postponed, self.repaid_from, self.seconds = {}, None, 0.0
+        best = _heats(attempt, tried, level, room)
+        for strategy in attempt.catalogue.accelerators(level):
+            if strategy.name not in self.verdicts:
+                start = time.perf_counter()
+                best = self._challenge(attempt, best, strategy, level, room, steps)
+                self.seconds += time.perf_counter() - start
+        return best
+
+    def _challenge(
+        self, attempt: Attempt, best: Tried, strategy: Accelerator, level: str, room: int, steps: int
+    ) -> Tried:
+        catalogue, name = attempt.catalogue, strategy.name
+        assert best.seconds is not None
+        if strategy._obstacle(catalogue.situation(None)):
+            return best
+        catalogue.added.append(name)
+        rival = None
+        try:
+            if self._is_worth_trying(attempt, best, strategy, level, room, steps):
+                found = attempt.fastest(level, room)
+                rival = found and _heats(attempt, found, level, room)
+                if rival and rival.seconds and rival.score < _FASTER * best.score:
+                    return rival
+                self.verdicts[name] = (
+                    f"it measured {rival.seconds * 1e3:.3g} ms a step" if rival and rival.seconds else "it does not fit"
+                )
+        except Exception as error:
+            released(error)
+            self.verdicts[name] = error.reason if isinstance(error, Unsuitable) else summary(error)
+        catalogue.added.remove(name)
+        return best
+
+    def _is_worth_trying(
+        self, attempt: Attempt, best: Tried, strategy: Accelerator, level: str, room: int, steps: int
+    ) -> bool:
+        assert best.seconds is not None
+        setup = strategy._setup_seconds(best.candidate.basis)
+        saved = strategy._hope * best.seconds
+        if not saved:
+            # Estimating takes time too, so it waits for a run that even a free step could repay.
+            estimate = attempt.search(level, room) if steps * best.seconds > _REPAID * setup else None
+            saved = best.seconds * (
+                1 - estimate.score / best.score if estimate else 0.5 * (steps * best.seconds <= _REPAID * setup)
+            )
+        _log.debug("%s may save %.4f s a step and takes %.0f s to try", strategy.name, saved, setup)
+        if saved < (1 - _PROMISING) * best.seconds:
+            return False
+        needed = int(_REPAID * setup / saved) + 1
+        if steps < needed:
+            self.postponed[strategy.name] = "the run is too short to repay it"
+            self.repaid_from = min(needed, self.repaid_from or needed)
+        return steps >= needed
+
+
+def timed(attempt: Attempt, tried: Tried) -> Tried:
+    try:
+        seconds = time_trial(attempt.job, tried.candidate, attempt.batch)
+    except torch.OutOfMemoryError:  # The real steps will find a leaner plan if this was no accident.
+        seconds = tried.candidate.again().seconds
+    _log.debug("timed %s: %.4f s; paces %s", tried.candidate.strategies, seconds, attempt.job.findings.timings.paces)
+    return replace(tried, seconds=seconds)
+
+
+def _heats(attempt: Attempt, tried: Tried, level: str, room: int) -> Tried:
+    """What a timing teaches may put another plan ahead, which is then timed too."""
+    best = timed(attempt, tried)
+    run = {best.candidate.key}
+    for _ in range(_ROUNDS):
+        estimate = attempt.search(level, room)
+        if estimate is None or estimate.key in run or estimate.score > _PROMISING * best.score:
+            break
+        rival = attempt.fastest(level, room)
+        if rival is None or rival.candidate.key in run:
+            break
+        run.add(rival.candidate.key)
+        rival = timed(attempt, rival)
+        best = rival if rival.score < best.score else best
+    return best

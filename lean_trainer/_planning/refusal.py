@@ -1,0 +1,85 @@
+"""The smallest budget that works, and the error that names it."""
+
+import math
+from collections.abc import Callable
+
+import torch
+
+from lean_trainer._errors import BudgetError, Unsuitable
+from lean_trainer._memory import link
+from lean_trainer._memory.sizes import format_bytes
+from lean_trainer._planning.attempt import Attempt
+
+#: Added to an estimate that is named as a budget without having been tried.
+_UNTRIED_MARGIN = 1.06
+#: Makes an attempt on the same batches under another limit.
+Another = Callable[[int | None], Attempt]
+
+
+def raise_own_error(attempt: Attempt) -> None:
+    """If nothing ran, and not for lack of memory, the fault is in the user's model, loss or batch."""
+    entries = list(attempt.catalogue.measured.values())
+    errors = [e for e in entries if e.error and not isinstance(e.error, torch.OutOfMemoryError | Unsuitable)]
+    if errors and not any(entry.basis for entry in entries):
+        error = min(errors, key=lambda entry: len(entry.strategies)).error
+        assert error is not None
+        raise error
+
+
+def estimated_minimum(attempt: Attempt, level: str) -> int | None:
+    meter = attempt.job.meter
+    leanest = attempt.leanest(level, untried=False)
+    if leanest is None:
+        return None
+    needed = max(leanest.bytes - min(0, leanest.basis.correction), meter.room)
+    return math.ceil(needed * _UNTRIED_MARGIN) + meter.budget - meter.room
+
+
+def _measured_minimum(another: Another, level: str) -> int:
+    """On the CPU the budget is no physical limit, so the answer is tried before it is given."""
+    attempt = another(None)
+    job, peak = attempt.job, None
+    while peak is None:
+        leanest = attempt.leanest(level)
+        if leanest is None:
+            raise_own_error(attempt)
+            raise torch.OutOfMemoryError("The step runs out of memory even without a limit.")
+        peak = attempt.trial(leanest, None)
+    budget = max(math.ceil(peak * 1.006), math.ceil(job.meter.budget * 1.01), 1024)
+    for misses in range(20):
+        room = job.meter.room_in(budget)
+        if not job.updates:  # A new run must also pay for converting the weights.
+            job.weights.hand_back(None)
+        if another(room).fastest(level, room):
+            break
+        budget = math.ceil(budget * (1.02 + 0.02 * misses))
+    return budget
+
+
+def _lack_of_host_memory(attempt: Attempt, level: str) -> list[str]:
+    bounded, free = attempt.leanest(level, untried=False), attempt.leanest(level, untried=False, any_host=True)
+    if free is None or free.fits_host or (bounded is not None and bounded.bytes <= free.bytes):
+        return []
+    needed, room = format_bytes(free.cost._host_bytes(), round_up=True), format_bytes(free.basis.host_room)
+    return [
+        f"  Offloading lacks host memory: the leanest plan needs {needed} there, and {room} is available. Free some."
+    ]
+
+
+def refusal(attempt: Attempt, another: Another, level: str, fidelity: str) -> BudgetError:
+    job, catalogue = attempt.job, attempt.catalogue
+    if not link.is_remote(job.device):
+        minimum = _measured_minimum(another, level)
+    else:
+        if attempt.leanest(level, untried=False, any_host=True) is None:  # Not even a profile fits the card's budget.
+            for variant in sorted(catalogue.variants(level), key=len, reverse=True)[:3]:
+                catalogue.measure(variant, on_host=True)
+        minimum = estimated_minimum(attempt, level) or 2 * job.weights.bytes_as_arrived() + job.meter.budget
+    lines = [
+        f"No plan fits the budget of {format_bytes(job.meter.budget)} at fidelity={fidelity!r}. "
+        f"The smallest budget that works is {format_bytes(minimum, round_up=True)} ({minimum} bytes). "
+        "Raise the budget, use smaller batches, or allow more through fidelity= and exclude=.",
+        *(_lack_of_host_memory(attempt, level) if link.is_remote(job.device) else ()),
+        *(f"  {name} cannot help: {reason}" for name, reason in catalogue.reasons.items()),
+    ]
+    return BudgetError("\n".join(lines), minimum)

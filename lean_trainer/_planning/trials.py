@@ -1,0 +1,129 @@
+"""Runs real steps without their update: for their peak, and for their time."""
+
+import math
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, nullcontext
+from typing import Any
+
+import torch
+
+from lean_trainer._audit import Audit
+from lean_trainer._batches import Size
+from lean_trainer._costs.machine import machine_for
+from lean_trainer._costs.stopwatch import Stopwatch
+from lean_trainer._errors import Unsuitable
+from lean_trainer._job import Job
+from lean_trainer._memory import link
+from lean_trainer._planning.sandbox import sandbox
+from lean_trainer._planning.search import Candidate, Choice
+from lean_trainer._preparation import prepared
+from lean_trainer._step import Step
+
+_TRIAL_PIECES = 4
+#: Timing repeats a step until it has taken this long, but at most this often.
+_ENOUGH_SECONDS, _MOST_REPEATS = 0.25, 4
+#: A host that needs this share of a step's time to queue it is what the step waits for.
+_HOST_BOUND = 0.85
+
+
+def largest(batches: Sequence[Any]) -> Any:
+    return max(batches, key=lambda batch: Size.of(batch).elements)
+
+
+def _step(stack: ExitStack, job: Job, strategies: Choice, grain: int, room: int | None) -> Step:
+    with job.meter.measure(room and max(room, job.meter.room)):
+        step = stack.enter_context(prepared(job, strategies, grain=grain, trial=True))
+    step.passes.most_pieces = _TRIAL_PIECES
+    return step
+
+
+def _runs_to_settle(step: Step) -> int:
+    """Weights are fetched ahead, and graphs are captured, from the second pass on."""
+    compiler = step.setup._compiler
+    return 2 if step.setup._keeping.away or (compiler and compiler.replayer) else 1
+
+
+def run_trial(job: Job, strategies: Choice, grain: int, batch: Any, room: int | None, *, timing: bool = False) -> int:
+    """The peak of a real step, beside the optimizer's state to come. With `timing`, it also times the operators."""
+    batches = [batch] * min(job.accumulate, 2)
+    with ExitStack() as stack:
+        step = _step(stack, job, strategies, grain, room)
+        if step.setup._compiler and link.is_remote(job.device):
+            _warm_up(job, step, batches)
+        # Compiled code hides its operators, and a graph's capture cannot be timed.
+        watch = Stopwatch(machine_for(job.device)) if timing and not step.setup._compiler else None
+        with job.meter.measure(room) as reading:
+            for run in range(1 if step.setup._compiler else _runs_to_settle(step)):
+                with watch if watch and not run else nullcontext(), sandbox(job, step.setup, batches):
+                    outcome = step.run(batches)
+        if watch:
+            watch.report(job.findings.timings)
+        if step.setup._keeping.away and math.isnan(outcome.loss) and job.findings.finite:
+            raise Unsuitable("offload_weights", "code outside torch reads a weight")
+    return reading.peak
+
+
+def _warm_up(job: Job, step: Step, batches: Sequence[Any]) -> None:
+    """Compiles and captures, which loads kernels and so grows the context before the peak is read."""
+    start = time.perf_counter()
+    with job.meter.measure(job.meter.room):
+        for _ in range(_runs_to_settle(step)):
+            with sandbox(job, step.setup, batches):
+                step.run(batches)
+    job.findings.timings.compiling += time.perf_counter() - start
+
+
+def time_trial(job: Job, candidate: Candidate, batch: Any) -> float:
+    """A whole step's predicted time, after its passes have been timed and the cost model has learnt from that."""
+    batches = [batch] * min(job.accumulate, 2)
+    device = torch.get_device_module(job.device)
+    readings: list[tuple[float, float]] = []
+    with ExitStack() as stack:
+        step = _step(stack, job, candidate.strategies, candidate.grain, job.meter.room)
+        step.setup._timed = True
+        step.passes.audit = Audit() if any(strategy._checked for strategy in candidate.strategies) else None
+        if job.device.type == "cuda":  # On the CPU the peak is known, and counting would slow the step down.
+            stack.enter_context(job.meter.watch())
+        warming = _runs_to_settle(step)
+        while (
+            len(readings) < warming + _MOST_REPEATS and sum(total for total, _ in readings[warming:]) < _ENOUGH_SECONDS
+        ):
+            with sandbox(job, step.setup, batches, guarded=False):
+                device.synchronize(job.device)
+                start = time.perf_counter()
+                step.run(batches)
+                device.synchronize(job.device)
+                readings.append((time.perf_counter() - start, step.queued_at - start))
+    total, queueing = min(readings)
+    passes = len(batches) * min(candidate.cost._pieces()[0], _TRIAL_PIECES)
+    _learn_pace(job, candidate, passes, total, queueing)
+    return candidate.cost._seconds()
+
+
+def _learn_pace(job: Job, candidate: Candidate, passes: int, total: float, queueing: float) -> None:
+    """Scales the host's time or the device's, whichever the step waited for, until the model gives `total`."""
+    cost, timings = candidate.cost, job.findings.timings
+    host, device = candidate.basis.clock.pace
+    times = cost._times((1.0, device))
+    repeats = passes * (1 + (cost._in_backward and job.clip_norm is not None))
+    # A full queue, or a read in the model, holds the host up too. So this is only an upper limit.
+    slowest_host = queueing / (repeats * times.host)
+    host_bound = queueing > _HOST_BOUND * total and repeats * times.device < _HOST_BOUND * total
+
+    def pace(value: float) -> tuple[float, float]:
+        if not candidate.basis.machine.asynchronous:
+            return value, value
+        return (
+            (value, device)
+            if host_bound
+            else (slowest_host if queueing < 0.6 * total else min(host, slowest_host), value)
+        )
+
+    low, high = 0.02, 50.0
+    for _ in range(12):
+        middle = math.sqrt(low * high)
+        short = cost._seconds(passes=passes, updating=False, pace=pace(middle)) < total
+        low, high = (middle, high) if short else (low, middle)
+    timings.paces[candidate.basis.mode] = pace(math.sqrt(low * high))
+    timings.revision += 1

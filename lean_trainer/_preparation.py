@@ -1,0 +1,40 @@
+"""Makes a step ready to run under a plan."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+
+from lean_trainer._forward import applied, working_dtypes
+from lean_trainer._job import Job
+from lean_trainer._optim import placement
+from lean_trainer._optim.fused import FusedAdam, kernels_work
+from lean_trainer._optim.layout import Layout
+from lean_trainer._optim.lending import Lender
+from lean_trainer._optim.rehearsal import Rehearsal
+from lean_trainer._step import Step
+from lean_trainer.strategies.base import Strategy
+
+
+@contextmanager
+def prepared(job: Job, strategies: Iterable[Strategy], *, grain: int, trial: bool) -> Iterator[Step]:
+    """Puts the weights and the optimizer's state where the plan wants them. They stay there afterwards."""
+    with applied(job, strategies, trial=trial) as setup:
+        optimizer, facts = job.optimizer(setup._replacement), job.optimizer_facts(setup._replacement)
+        dtypes, keeping = working_dtypes(job, setup), setup._keeping
+
+        def lay_out() -> Layout:
+            return Layout(job.update_order(), facts, dtypes, job.device, grain=grain, keeping=keeping)
+
+        layout = lay_out()
+        if layout.fused and not kernels_work(layout, job.device):
+            layout = lay_out()
+        placement.make_room(optimizer, layout, trial=trial)
+        # A trial leaves the master bits on the host and as wide as they are, since it must lose none.
+        near = () if trial else set(layout.parameters) - layout.offloaded
+        job.weights.arrange(
+            job.device, dtypes, near=near, away=keeping.away, compensated=None if trial else keeping.compensated
+        )
+        placement.place(optimizer, layout, job.device)
+        kind = Rehearsal if trial else FusedAdam if layout.fused else Lender
+        updater = kind(optimizer, layout, job.weights, job.device)
+        with closing(updater), closing(Step(job, setup, updater)) as step:
+            yield step

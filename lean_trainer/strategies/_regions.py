@@ -1,0 +1,62 @@
+"""Finds the modules to compile: those that repeat, so that one compilation serves many."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from lean_trainer._costs.basis import Basis
+from lean_trainer._costs.trace import Call, Trace
+from lean_trainer._errors import Unsuitable
+
+#: A module with fewer operators, or a single layer with fewer than the square, has nothing to fuse.
+#: And more kinds than this take too long to compile.
+_FEWEST_OPERATORS, _MOST_KINDS = 3, 24
+
+
+def with_regions(basis: Basis, strategy: str) -> Basis:
+    """The basis with its regions marked. They are also noted for the steps."""
+    if basis.regions:
+        return basis
+    trace = basis.profile.trace
+    calls = list(_calls(trace.root))
+    kinds = {id(call): _kind(call, trace) for call in calls}
+    counts = Counter(kinds.values())
+
+    def usable(call: Call, fewest: int) -> bool:
+        """A loss stays outside, since its own graph tells what it is a mean over."""
+        work = sum(op.kind is not None for op in trace.ops[call.start : call.end])
+        enough = work >= fewest * (1 if call.children else fewest)
+        return enough and not any(c.lazy or c.scalar or c.name in trace.rerun for c in _calls(call))
+
+    def repeated(parent: Call) -> Iterator[Call]:
+        """A sibling of the same class comes along: the first block of a stage often differs."""
+        classes = {type(c.module) for c in parent.children if counts[kinds[id(c)]] > 1 and c.children}
+        for child in parent.children:
+            alike = counts[kinds[id(child)]] > 1 or (type(child.module) in classes and child.children)
+            yield from [child] if alike and usable(child, _FEWEST_OPERATORS) else repeated(child)
+
+    def largest(calls: list[Call], fewest: int) -> Iterator[Call]:
+        for call in calls:
+            yield from [call] if usable(call, fewest) else largest(call.children, fewest)
+
+    found = list(repeated(trace.root))
+    if 2 * sum(call.end - call.start for call in found) < trace.root.end:
+        top = [trace.root] if trace.root_is_called else trace.root.children
+        found = list(largest(top, _FEWEST_OPERATORS)) or list(largest(top, 1))
+    common = {kind for kind, _ in Counter(kinds[id(call)] for call in found).most_common(_MOST_KINDS)}
+    regions = {call.name: kinds[id(call)] for call in found if kinds[id(call)] in common}
+    if not regions:
+        raise Unsuitable(strategy, "no module does enough work of its own")
+    basis.job.findings.regions = regions
+    return basis.marked([call for call in calls if call.name in regions])
+
+
+def _calls(call: Call) -> Iterator[Call]:
+    yield call
+    for child in call.children:
+        yield from _calls(child)
+
+
+def _kind(call: Call, trace: Trace) -> tuple[object, ...]:
+    shapes = tuple((tuple(parameter.shape), parameter.requires_grad) for parameter in call.module.parameters())
+    sizes = tuple(trace.allocations[index].size for index in call.inputs)
+    return type(call.module), shapes, max(sizes, default=0), call.end - call.start

@@ -1,0 +1,163 @@
+"""Brings a weight from the host to the card for each operator that uses it.
+
+In a step such a parameter is a stand-in on the card that holds no data. Every torch call gets a fresh copy in
+its place, wherever in the model the call is, and the copy's gradient flows to the parameter as usual.
+"""
+
+import functools
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from lean_trainer import _torch
+from lean_trainer._batches import map_leaves
+from lean_trainer._errors import Unsuitable
+from lean_trainer._guards import fetching_weights, named_arguments, written_tensors
+from lean_trainer._memory.link import link_of
+from lean_trainer._memory.storages import storage_ids, tensors_in
+from lean_trainer._optim.weights import Weights
+
+NAME = "offload_weights"
+#: What a stand-in answers itself.
+_ABOUT = frozenset({
+    "shape", "dtype", "device", "ndim", "layout", "requires_grad", "grad", "grad_fn", "is_leaf", "is_cuda", "is_cpu",
+    "is_meta", "is_sparse", "is_nested", "is_quantized", "_version", "nbytes", "itemsize", "size", "dim", "numel",
+    "nelement", "element_size", "is_floating_point", "is_complex", "is_inference", "get_device", "requires_grad_",
+    "register_hook", "__len__", "__hash__",
+})  # fmt: skip
+
+
+class _Fetch(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, parameter: Tensor, stream: "WeightStream") -> Tensor:
+        return stream.fetch(parameter)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
+
+
+class WeightStream(TorchFunctionMode):
+    """`window` is how many bytes may be on their way ahead of their use."""
+
+    def __init__(self, weights: Weights, names: Mapping[Tensor, str], device: torch.device, window: int) -> None:
+        super().__init__()
+        self._weights, self._names, self._device, self._window = weights, names, device, window
+        self._link = link_of(device, "weights")
+        self._live: weakref.WeakValueDictionary[Tensor, torch.UntypedStorage] = weakref.WeakValueDictionary()
+        self._owners: dict[int, Tensor] = {}
+        #: The order of the last pass's fetches foretells this one's.
+        self._foretold: deque[Tensor] = deque()
+        self._fetched: list[Tensor] = []
+        self._ahead: deque[tuple[Tensor, Tensor, Any]] = deque()
+        self._lent: deque[Tensor] = deque(maxlen=4)
+
+    @contextmanager
+    def forward_pass(self, *, checking: bool = False) -> Iterator[None]:
+        self.forget()
+        self._foretold, self._fetched = deque(self._fetched), []
+        with self, _Writes(self) if checking else nullcontext():
+            yield
+
+    def forget(self) -> None:
+        """The weights may have been updated since any copy was made."""
+        self._drop_ahead()
+        self._live.clear()
+        self._lent.clear()
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        away = self._weights.away
+        used = [tensor for tensor in tensors_in((args, kwargs)) if tensor in away]
+        if not used:
+            return func(*args, **kwargs)
+        name = getattr(func, "__name__", "")
+        subject = getattr(func, "__self__", None) if name in ("__get__", "__set__") else func
+        if getattr(subject, "__name__", "") in _ABOUT:
+            return func(*args, **kwargs)
+        if name == "__set__":
+            raise self.refusal(used[0])
+        copies = {parameter: _Fetch.apply(parameter, self) for parameter in dict.fromkeys(used)}
+        if name == "data_ptr":  # A kernel is about to be launched on it.
+            self._lent.extend(copies.values())
+        args, kwargs = map_leaves(lambda t: copies.get(t, t) if isinstance(t, Tensor) else t, (args, kwargs))
+        return func(*args, **kwargs)
+
+    def refusal(self, parameter: Tensor) -> Unsuitable:
+        return Unsuitable(NAME, "the forward pass writes to it", modules=(self._names[parameter],))
+
+    def owner(self, key: int) -> Tensor | None:
+        return self._owners.get(key)
+
+    def hold(self, tensor: Tensor) -> Callable[[], Tensor] | None:
+        """What is saved of a weight is fetched again."""
+        if tensor in self._weights.away:  # A custom function has saved the stand-in itself.
+            return functools.partial(self.fetch, tensor)
+        parameter = next(filter(lambda p: p is not None, map(self.owner, storage_ids(tensor))), None)
+        if parameter is None:
+            return None
+        layout: Any = tensor.shape, tensor.stride(), tensor.storage_offset()
+        return lambda: self.fetch(parameter).as_strided(*layout)
+
+    def fetch(self, parameter: Tensor) -> Tensor:
+        home = self._weights.away[parameter]
+        with _torch.without_function_modes(), fetching_weights.set():
+            storage = self._live.get(parameter)
+            if storage is not None:
+                with _torch.unobserved():
+                    return home.new_empty(0, device=self._device).set_(storage, 0, home.shape, home.stride())
+            self._fetched.append(parameter)
+            if not (self._ahead and self._ahead[0][0] is parameter):
+                self._find_place(parameter)
+            _, near, arrived = self._ahead.popleft()
+            self._send_ahead()
+            self._link.main.wait_event(arrived)
+            storage = self._live[parameter] = near.untyped_storage()
+            key = _torch.storage_id(storage)
+            self._owners[key] = parameter
+            weakref.finalize(storage, self._owners.pop, key, None)
+            return near
+
+    def _find_place(self, parameter: Tensor) -> None:
+        """This pass has left the last one's order, or the weight is too large to have been sent ahead."""
+        self._foretold.extendleft(reversed([other for other, _, _ in self._ahead]))
+        self._drop_ahead()
+        if any(other is parameter for other in self._foretold):
+            while self._foretold.popleft() is not parameter:
+                pass
+        self._send(parameter)
+
+    def _send_ahead(self) -> None:
+        room = self._window - sum(near.nbytes for _, near, _ in self._ahead)
+        while self._foretold and (room := room - self._weights.away[self._foretold[0]].nbytes) >= 0:
+            self._send(self._foretold.popleft())
+
+    def _send(self, parameter: Tensor) -> None:
+        link, home = self._link, self._weights.away[parameter]
+        near = torch.empty_like(home, device=self._device)
+        self._ahead.append((parameter, near, link.copy(link.inbound, [(near, home)], after=link.mark(link.main))))
+
+    def _drop_ahead(self) -> None:
+        if self._ahead:
+            self._link.main.wait_stream(self._link.inbound)
+            self._ahead.clear()
+
+
+class _Writes(_torch.TorchDispatchMode):
+    """A write to a copy would be lost."""
+
+    def __init__(self, stream: WeightStream) -> None:
+        super().__init__()
+        self._stream = stream
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for key in storage_ids(written_tensors(op, named_arguments(op, args, kwargs or {}))):
+            if (parameter := self._stream.owner(key)) is not None:
+                raise self._stream.refusal(parameter)
+        return op(*args, **(kwargs or {}))

@@ -1,0 +1,50 @@
+"""Replays blocks as CUDA graphs, where the host cannot launch their kernels fast enough."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+
+from lean_trainer._costs.basis import Basis
+from lean_trainer._memory import link
+from lean_trainer.strategies._compiler import compiler_of
+from lean_trainer.strategies._regions import with_regions
+from lean_trainer.strategies._registry import register
+from lean_trainer.strategies._replay import NAME, Replayer
+from lean_trainer.strategies.base import Setup, Situation
+from lean_trainer.strategies.compile import Tracing
+
+_KIND_SECONDS = 2.0
+
+
+@register
+class CudaGraph(Tracing):
+    """The code between the blocks, the loss and the update still run in Python, in every step."""
+
+    name = NAME
+    order = 26
+    conflicts = {
+        "offload_activations": "a graph keeps its own saved tensors",
+        "offload_weights": "a graph reads each weight from a fixed address",
+    }
+
+    def _obstacle(self, situation: Situation) -> str:
+        if not link.is_remote(situation.device):
+            return "there is no card"
+        return "the batches vary in shape" if situation._findings.uneven else super()._obstacle(situation)
+
+    def _effect(self) -> str:
+        return "replays the kernels of the blocks" + "; not those that are recomputed" * (not self._inner_recompute)
+
+    def _setup_seconds(self, basis: Basis) -> float:
+        return 3.0 + _KIND_SECONDS * self._kinds_to_compile(basis)
+
+    def _derive(self, basis: Basis) -> Basis:
+        return basis if self._idle else with_regions(basis, self.name).replayed()
+
+    @contextmanager
+    def apply(self, setup: Setup) -> Iterator[None]:
+        with ExitStack() as stack:
+            if not self._idle and link.is_remote(setup.device):
+                compiler = stack.enter_context(compiler_of(setup, inner_recompute=self._inner_recompute))
+                compiler.replayer = stack.enter_context(closing(Replayer(setup.model, setup.device)))
+                setup.forward_contexts.append(compiler.replayer.forward_pass)
+            yield

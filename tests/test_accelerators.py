@@ -1,0 +1,239 @@
+"""compile, cuda_graph and channels_last: the same training, or training without them."""
+
+import copy
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import TOLERANCE, Language, Residual, adamw, classes, compare, compare_on, in_force, sgd, tokens, tower
+from torch import nn
+
+from lean_trainer import Trainer, _kernels, _torch
+from lean_trainer.callbacks import Callback
+from lean_trainer.strategies import Microbatch
+
+EXACT = TOLERANCE["exact"]
+
+
+@pytest.fixture
+def quick_compiler(card, monkeypatch):
+    """Without a card, everything but the generation of code, which takes half a minute there."""
+    if card.type == "cpu":
+        monkeypatch.setattr(_torch, "inductor", lambda graph, inputs, options: _torch.unfused(graph, inputs))
+        monkeypatch.setattr(_kernels, "has_compiler", lambda device: True)
+
+
+class Scaled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(()))
+        self.k = 1
+
+    def forward(self, x):
+        return self.k * self.weight * x
+
+
+def weight_after(batches, hook=None, strategies=("cuda_graph",), **options):
+    class Hooked(Trainer):
+        def on_step_end(self):
+            hook and hook(self)
+
+    options.setdefault("optimizer", lambda parameters: torch.optim.SGD(parameters, lr=0.1))
+    model = nn.Sequential(Scaled())
+    trainer = Hooked(
+        model, loss=lambda output, _: output.mean(), strategies=strategies, exclude=["autocast", "half"], **options
+    )
+    result = trainer.fit(batches)
+    assert hook or "cuda_graph" in in_force(result)
+    return model[0].weight.item()
+
+
+ONES = [(torch.ones(4), torch.ones(4))]
+
+
+def test_a_python_factor_is_not_frozen_into_a_graph(card):
+    def grow(trainer):
+        trainer.model[0].k += 1
+
+    assert weight_after(ONES * 3, grow) == pytest.approx(0.4)
+
+
+def test_a_python_factor_that_changes_long_after_the_capture_is_noticed(card):
+    def grow(trainer):
+        trainer.model[0].k = 1 + 2 * (trainer.state.step >= 5)
+
+    assert weight_after(ONES * 7, grow) == pytest.approx(1 - 0.5 - 0.6, abs=1e-6)
+
+
+def test_the_learning_rate_is_not_frozen_into_a_graph(card):
+    def scheduler(optimizer):
+        return torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.1)
+
+    assert weight_after(ONES * 3, scheduler=scheduler) == pytest.approx(0.889)
+
+
+def test_replayed_pieces_add_up(card):
+    assert weight_after(ONES * 2, strategies=["cuda_graph", Microbatch(1)]) == pytest.approx(0.8)
+
+
+@pytest.mark.parametrize(
+    "strategies",
+    [
+        ["cuda_graph"],
+        ["cuda_graph", "checkpointing", "step_in_backward"],
+        ["compile", "checkpointing", "chunked_loss"],
+        ["compile", "cuda_graph", "microbatch"],
+        ["compile", "offload_activations", "checkpointing"],
+    ],
+    ids="+".join,
+)
+def test_the_same_training(card, quick_compiler, strategies):
+    result = compare_on(card, Language(width=64, depth=3), tokens(count=4), strategies, tolerance=EXACT)
+    assert in_force(result) == set(strategies)
+
+
+@pytest.mark.parametrize(
+    "strategies", [["cuda_graph"], ["compile", "checkpointing"], ["cuda_graph", "checkpointing"]], ids="+".join
+)
+def test_running_statistics_count_once(card, quick_compiler, strategies):
+    model = tower(3, block=lambda width: Residual(width, nn.BatchNorm1d(4 * width)))
+    assert in_force(compare_on(card, model, classes(count=4), strategies, optimizer=sgd, tolerance=EXACT)) == set(
+        strategies
+    )
+
+
+@pytest.mark.parametrize("strategies", [["compile"], ["cuda_graph"]], ids="+".join)
+def test_recomputed_dropout_has_the_mask_of_the_forward_pass_and_a_new_one_each_step(card, quick_compiler, strategies):
+    class Masked(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.ones(256))
+
+        def forward(self, x):
+            return F.dropout((x * self.weight).square().add(1).log().exp().sub(1).abs().add(1e-12).sqrt(), 0.5)
+
+    class Checks(Trainer):
+        def compute_loss(self, batch):
+            self.output = self.model(batch[0])
+            return self.output.sum()
+
+        def on_before_optimizer_step(self):
+            torch.testing.assert_close(self.model[0].weight.grad, self.output.detach().sum(0), rtol=1e-3, atol=1e-3)
+
+    model = nn.Sequential(Masked(), Masked(), Masked())
+    trainer = Checks(model, lr=0, strategies=[*strategies, "checkpointing"], exclude=["autocast", "half"])
+    result = trainer.fit([(torch.rand(8, 256) + 1,)] * 5)
+    assert in_force(result) == {*strategies, "checkpointing"}
+    assert len(set(result.losses)) == 5
+
+
+def test_layers_that_are_dropped_at_random_and_batches_of_other_shapes(card):
+    class Drops(nn.Sequential):
+        def forward(self, x):
+            for index, layer in enumerate(self):
+                x = layer(x) if index in (0, len(self) - 1) or random.random() < 0.7 else x
+            return x
+
+    compare_on(card, Drops(*tower(4)), classes(count=8), ["cuda_graph"], tolerance=EXACT)
+    batches = [*classes(64, count=4), *classes(48, count=1), *classes(64, count=3)]
+    compare_on(card, tower(3), batches, ["cuda_graph"], tolerance=EXACT)
+
+
+class Reads(nn.Module):
+    def forward(self, x):
+        return x * 2 if x.sum().item() > 1e9 else x
+
+
+class Solves(nn.Module):
+    """Its check of the result waits for the device, which no trace shows."""
+
+    def forward(self, x):
+        return torch.linalg.solve(torch.eye(x.shape[-1], device=x.device) * 2, x.T).T
+
+
+@pytest.mark.parametrize(("strategy", "middle"), [("compile", Reads), ("cuda_graph", Reads), ("cuda_graph", Solves)])
+@pytest.mark.filterwarnings("ignore:Training goes on without")
+def test_a_block_that_reads_on_the_host_trains_and_later_draws_still_work(card, quick_compiler, strategy, middle):
+    model = tower(3, block=lambda width: Residual(width, middle()))
+    result = compare_on(card, model, classes(), [strategy], tolerance=EXACT)
+    assert not in_force(result) or (middle is Solves and card.type == "cpu")
+    assert torch.rand(4, device=card).isfinite().all()
+
+
+def test_a_hook_that_is_added_later_reaches_compiled_code(card, quick_compiler):
+    class Silences(Callback):
+        def on_step_end(self, trainer):
+            if trainer.state.step == 2:
+                trainer.model[1].up.register_forward_hook(lambda module, args, output: output * 0)
+                self.before = trainer.model[1].up.weight.detach().clone()
+
+    model, silences = tower(3), Silences()
+    Trainer(
+        model, optimizer="sgd", lr=0.1, strategies=["compile"], exclude=["autocast", "half"], callbacks=[silences]
+    ).fit(classes(count=4))
+    assert torch.equal(model[1].up.weight, silences.before)
+
+
+def test_without_a_compiler_training_goes_on(monkeypatch):
+    monkeypatch.setattr(_kernels, "has_compiler", lambda device: False)
+    found = compare(tower(2), classes(), strategies=["compile", "cuda_graph"], fidelity="standard", tolerance=EXACT)
+    assert "no effect: no compiler is installed" in str(found.result.plan)
+
+
+def test_a_compiler_that_fails_leaves_training_to_go_on(monkeypatch):
+    def fail(graph, inputs, options):
+        raise OSError("cc1plus is missing")
+
+    monkeypatch.setattr(_torch, "inductor", fail)
+    with pytest.warns(UserWarning, match="goes on without compile"):
+        found = compare(tower(2), classes(), strategies=["compile"], fidelity="standard", tolerance=EXACT)
+    assert not in_force(found.result)
+
+
+@pytest.mark.slow
+def test_compiled_code_on_the_cpu_inside_a_budget():
+    found = compare(
+        tower(4),
+        classes(),
+        share=0.5,
+        strategies=["compile"],
+        fidelity="standard",
+        exclude=["microbatch"],
+        tolerance=EXACT,
+    )
+    assert "compile" in in_force(found.result)
+
+
+class Flattens(nn.Module):
+    def __init__(self, late):
+        super().__init__()
+        self.body = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 8, 3))
+        self.head = nn.Linear(8 * 4 * 4, 4)
+        self.late, self.calls = late, 0
+
+    def forward(self, x):
+        x, self.calls = self.body(x), self.calls + 1
+        return self.head(x.view(len(x), -1) if self.calls > self.late else x.flatten(1))
+
+
+@pytest.mark.parametrize("late", [0, 2])
+def test_a_view_after_a_convolution_trains_with_the_channels_last(card, late):
+    batches = [(torch.randn(8, 3, 8, 8), torch.randint(4, (8,))) for _ in range(4)]
+    result = compare_on(card, Flattens(late), batches, ["channels_last"], optimizer=sgd, tolerance=EXACT)
+    assert in_force(result) == {"channels_last"}
+
+
+def test_a_short_run_compiles_nothing_and_a_long_one_keeps_only_what_measures_faster(card, quick_compiler, monkeypatch):
+    def timing(speed_up):
+        def seconds(job, candidate, batch):
+            return speed_up if "fused" in candidate.basis.mode else 1.0
+
+        monkeypatch.setattr("lean_trainer._planning.race.time_trial", seconds)
+        return Trainer(copy.deepcopy(model), optimizer=adamw, exclude=["cuda_graph", "half", "autocast"])
+
+    monkeypatch.setattr("lean_trainer.strategies.compile.Compile._hope", 0.3)
+    model, batch = tower(3), classes()[0]
+    assert "passed over compile: the run is too short" in str(timing(0.5).plan(batch, steps=10))
+    assert "passed over compile: it measured" in str(timing(1.1).plan(batch, steps=10_000))
+    assert "+ compile" in str(timing(0.5).plan(batch, steps=10_000))

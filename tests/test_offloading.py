@@ -1,0 +1,186 @@
+"""Activations, weights and state on the host. Each test runs on a pretended card, and on a real one if there is one."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import (
+    TOLERANCE,
+    Language,
+    Residual,
+    adamw,
+    classes,
+    compare_on,
+    drift,
+    flat,
+    in_force,
+    reference_on,
+    sgd,
+    tokens,
+    tower,
+    values,
+)
+from torch import nn
+
+from lean_trainer import BudgetError, Trainer
+from lean_trainer._memory import host
+from lean_trainer.callbacks import Callback
+from lean_trainer.strategies._stash import _Arena
+
+
+def language():
+    model = Language(vocabulary=1024, width=64)
+    for block in model.blocks:
+        block.middle = nn.Dropout(0.2)
+    return model, tokens(8, 40, 1024)
+
+
+@pytest.mark.parametrize(
+    "strategies",
+    [
+        ["offload_activations"],
+        ["offload_activations", "checkpointing", "chunked_loss"],
+        ["offload_weights"],
+        ["offload_weights", "step_in_backward"],
+        ["offload_weights", "offload_activations", "offload_optimizer", "checkpointing", "chunked_loss"],
+        ["offload_weights", "offload_activations", "checkpointing", "chunked_loss", "step_in_backward"],
+        ["offload_optimizer", "step_in_backward"],
+    ],
+    ids="+".join,
+)
+@pytest.mark.parametrize(("optimizer", "clip_norm"), [(adamw, None), (sgd, 0.05)])
+def test_offloading_is_exact(card, strategies, optimizer, clip_norm):
+    result = compare_on(card, *language(), strategies, optimizer=optimizer, clip_norm=clip_norm, fidelity="exact")
+    assert in_force(result) == set(strategies)
+
+
+@pytest.mark.parametrize("others", [["half", "step_in_backward"], ["half", "microbatch"], ["autocast"], ["state_8bit"]])
+def test_weights_on_the_host_in_other_formats(card, others):
+    result = compare_on(card, flat(256), values(32, 256), ["offload_weights", *others], clip_norm=0.05)
+    assert "offload_weights" in in_force(result)
+
+
+def test_gradients_of_weights_on_the_host_accumulate_and_a_hook_sees_and_changes_them(card):
+    class Halves(Callback):
+        def on_before_optimizer_step(self, trainer):
+            for parameter in trainer.model.parameters():
+                assert parameter.grad.device == parameter.device
+                parameter.grad.mul_(0.5)
+
+    start, batches = flat(256), values(8, 256, count=4)
+    joined = [tuple(map(torch.cat, zip(*pair, strict=True))) for pair in (batches[:2], batches[2:])]
+    reference = reference_on(card, start, joined, lambda m, b: F.mse_loss(m(b[0]), b[1]) / 2)
+    model = copy.deepcopy(start)
+    Trainer(
+        model, optimizer=sgd, accumulate=2, fidelity="exact", strategies=["offload_weights"], callbacks=[Halves()]
+    ).fit(batches)
+    assert drift(model, reference, start) < TOLERANCE["exact"]
+
+
+class Scaled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return x @ weight
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, weight = ctx.saved_tensors
+        return grad @ weight.T, x.flatten(0, -2).T @ grad.flatten(0, -2)
+
+
+class Unruly(nn.Module):
+    """Uses weights outside their modules, in a custom function, twice, and writes to one."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(256, 128)
+        self.renormed = nn.Embedding(256, 128, max_norm=1.0)
+        self.attention = nn.MultiheadAttention(128, 2, batch_first=True)
+        self.raw = nn.Parameter(torch.randn(128, 128) / 12)
+        self.frozen = nn.Linear(128, 128).requires_grad_(False)
+        self.block = Residual(128)
+
+    def forward(self, ids):
+        x = self.table(ids) + self.renormed(ids).to(self.raw.device, self.raw.dtype)
+        x = self.block(self.block(self.frozen(Scaled.apply(self.attention(x, x, x)[0], self.raw))))
+        return x @ self.table.weight.T / 20
+
+
+@pytest.mark.parametrize("others", [[], ["checkpointing", "step_in_backward"]])
+def test_weights_are_fetched_wherever_they_are_used(card, others):
+    batches = [(torch.randint(256, (4, 6)), torch.randint(256, (4, 6))) for _ in range(3)]
+    assert "offload_weights" in in_force(compare_on(card, Unruly(), batches, ["offload_weights", *others]))
+
+
+def test_a_hook_reads_changes_copies_and_calls_a_model_that_lives_on_the_host(card):
+    x = torch.randn(2, 256)
+
+    class Looks(Callback):
+        def on_step_end(self, trainer):
+            with torch.no_grad():
+                trainer.model[0].weight.zero_()
+                twin = copy.deepcopy(trainer.model).to(card)
+                torch.testing.assert_close(trainer.model(x.to(card)), twin(x.to(card)))
+
+    model = flat(256)
+    Trainer(model, fidelity="exact", strategies=["offload_weights"], callbacks=[Looks()]).fit(values(4, 256))
+    assert not model[0].weight.any()
+    assert not any(host.is_locked(parameter) for parameter in model.parameters())
+
+
+def test_parked_activations_give_the_plain_gradient_on_every_repeat(card):
+    width, rows = (1024, 4096) if card.type == "cuda" else (128, 256)
+    result = compare_on(card, flat(width), values(rows, width, count=1) * 12, ["offload_activations"], optimizer=sgd)
+    assert "offload_activations" in in_force(result)
+
+
+def test_a_block_that_changes_its_parked_input_trains(card):
+    def block(width):
+        return nn.Sequential(nn.LeakyReLU(inplace=True), Residual(width))
+
+    compare_on(card, tower(4, 64, block=block), classes(512), ["offload_activations", "checkpointing"])
+
+
+def test_changing_a_parked_tensor_is_an_error_as_in_a_plain_loop(card):
+    class Spoils(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).sigmoid().mul_(2)
+
+    with pytest.raises(RuntimeError, match="inplace"):
+        Trainer(Spoils(128, 128), fidelity="exact", strategies=["offload_activations"]).fit(values(256))
+
+
+def test_five_parked_tensors_lock_about_their_sum(card, monkeypatch):
+    monkeypatch.setattr("lean_trainer.strategies._stash._LARGEST_CHUNK", 1 << 18)  # All at a 1,024th of the size.
+    before, arena, size = host.locked_bytes(), _Arena(), int(1.2 * 2**20)
+    for _ in range(2):
+        arena.clear()
+        assert [sum(map(len, arena.take(size))) for _ in range(5)] == [size] * 5
+    assert 5 * size <= host.locked_bytes() - before <= 5.25 * size
+
+
+def on_the_pretended_host(model):
+    for parameter in model.parameters():
+        parameter.data = host.pinned(parameter.data)
+    return model
+
+
+def test_the_planner_finds_that_a_model_larger_than_the_budget_must_live_on_the_host(pretend_card):
+    start, batches = flat(256, 24), values(4, 256)
+    reference, model = reference_on("cpu", start, batches, optimizer=adamw), on_the_pretended_host(copy.deepcopy(start))
+    budget = sum(parameter.nbytes for parameter in start.parameters()) // 2
+    result = Trainer(model, budget, optimizer=adamw, fidelity="exact").fit(batches)
+    assert "offload_weights" in in_force(result)
+    assert result.plan.predicted_bytes <= budget
+    assert drift(model, reference, start) < TOLERANCE["exact"]
+
+
+def test_too_little_host_memory_is_refused_before_training(pretend_card, monkeypatch):
+    start = flat(256, 24)
+    model, size = copy.deepcopy(start), sum(parameter.nbytes for parameter in start.parameters())
+    monkeypatch.setattr(host, "host_memory", lambda: (size // 4, 100 * size))
+    with pytest.raises(BudgetError, match=r"lacks host memory: the leanest plan needs .* is available"):
+        Trainer(model, int(1.5 * size), fidelity="exact").fit(values(4, 256))
+    torch.testing.assert_close(model.state_dict(), start.state_dict(), rtol=0, atol=0)
