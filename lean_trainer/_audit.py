@@ -1,6 +1,6 @@
 """Notices when a real step no longer runs the code that the planner's checks saw."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -25,13 +25,13 @@ class Audit:
         self._surprises = 0
 
     @contextmanager
-    def watching(self, *, operators: bool) -> Iterator[None]:
+    def watching(self, nodes_made: Callable[[], int], *, operators: bool) -> Iterator[None]:
         """The graph's size is free to read. Listing operators also finds work outside the graph, such as mixup."""
         seen = _Operators()
-        before = _torch.graph_nodes_made()
+        before = nodes_made()
         with seen if operators else nullcontext():
             yield
-        nodes = _torch.graph_nodes_made() - before
+        nodes = nodes_made() - before
         other_graph = nodes not in self._graphs and self._surprises < _MOST_GRAPHS
         other_operators = operators and self._operators and not seen.used <= self._operators
         self._graphs.add(nodes)

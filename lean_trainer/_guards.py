@@ -94,8 +94,8 @@ class IndexGuard(_torch.TorchDispatchMode):
 
 
 def _indices(name: str, named: dict[str, Any]) -> list[tuple[Tensor, int]]:
-    if name == "embedding":
-        return [(named["indices"], len(named["weight"]))]
+    if name in ("embedding", "embedding_renorm_"):
+        return [(named["indices"], len(next(iter(named.values()))))]
     source = named.get("self")
     if "backward" in name or not isinstance(source, Tensor) or not source.ndim:
         return []

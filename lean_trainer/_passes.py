@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lean_trainer import _torch
 from lean_trainer._audit import Audit
 from lean_trainer._costs.cost import WIDE_SUM_PASSES
 from lean_trainer._errors import Unsuitable
@@ -34,8 +35,11 @@ class Passes:
         self._job, self._setup, self._layout, self._inventory = job, setup, layout, inventory
 
     def loss(self, batch: Any, *, first_piece: bool = False) -> Loss:
-        with self.audit.watching(operators=first_piece) if self.audit else nullcontext():
+        with self.audit.watching(self._nodes_made, operators=first_piece) if self.audit else nullcontext():
             return self.forward(batch)
+
+    def _nodes_made(self) -> int:
+        return _torch.graph_nodes_made() - (self._setup._compiler.own_nodes if self._setup._compiler else 0)
 
     def gather(self, batches: Sequence[Any], scale: float) -> Tally:
         """Leaves the summed gradient, which the tally's correction and the scale must still be applied to."""

@@ -35,6 +35,6 @@ def prepared(job: Job, strategies: Iterable[Strategy], *, grain: int, trial: boo
         )
         placement.place(optimizer, layout, job.device)
         kind = Rehearsal if trial else FusedAdam if layout.fused else Lender
-        updater = kind(optimizer, layout, job.weights, job.device)
+        updater = kind(optimizer, layout, job.weights, job.device, in_backward=setup._in_backward)
         with closing(updater), closing(Step(job, setup, updater)) as step:
             yield step

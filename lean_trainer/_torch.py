@@ -96,8 +96,8 @@ def multiply_all(tensors: list[Tensor], factor: Any) -> None:
     torch._foreach_mul_(tensors, factor)
 
 
-def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
-    torch._foreach_copy_(targets, sources)
+def copy_all(targets: list[Tensor], sources: list[Tensor], *, non_blocking: bool = False) -> None:
+    torch._foreach_copy_(targets, sources, non_blocking)
 
 
 def add_to_all(tensors: list[Tensor], number: int) -> None:

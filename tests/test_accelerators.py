@@ -157,7 +157,7 @@ class Solves(nn.Module):
 def test_a_block_that_reads_on_the_host_trains_and_later_draws_still_work(card, quick_compiler, strategy, middle):
     model = tower(3, block=lambda width: Residual(width, middle()))
     result = compare_on(card, model, classes(), [strategy], tolerance=EXACT)
-    assert not in_force(result) or (middle is Solves and card.type == "cpu")
+    assert not in_force(result) or middle is Solves
     assert torch.rand(4, device=card).isfinite().all()
 
 

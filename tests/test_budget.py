@@ -153,7 +153,7 @@ def test_a_refusal_names_the_smallest_budget_that_works(case, fidelity):
 
 def test_auto_goes_down_the_ladder_with_a_warning_whose_remedy_works():
     model, batches = flat(), values()
-    budget = plain_peak(model, batches, optimizer=adamw) // 2
+    budget = int(0.34 * plain_peak(model, batches, optimizer=adamw))
     with pytest.warns(UserWarning, match="factored_optimizer.*would avoid this") as caught:
         assert Trainer(model, budget).fit(batches).plan.fidelity == "any"
     enough = re.search(r"A budget of (.*B) would", str(caught[0].message))[1]
@@ -164,7 +164,7 @@ def test_auto_goes_down_the_ladder_with_a_warning_whose_remedy_works():
 def test_auto_never_replaces_the_users_optimizer(optimizer):
     model, batches = flat(), values()
     with pytest.raises(BudgetError):
-        Trainer(model, plain_peak(model, batches, optimizer=adamw) // 2, optimizer=optimizer).fit(batches)
+        Trainer(model, int(0.34 * plain_peak(model, batches, optimizer=adamw)), optimizer=optimizer).fit(batches)
 
 
 def test_a_loaders_fresh_batches_count_and_do_not_pile_up():

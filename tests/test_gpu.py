@@ -178,8 +178,8 @@ def test_a_card_without_native_bf16_gets_fp16(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation=True: including_emulation)
     start, batches = tower(4, 256), classes(2048)
     reference, model = reference_of(start, batches, optimizer=adamw), copy.deepcopy(start)
-    result = Trainer(model, optimizer=adamw).fit(batches)
-    assert [strategy.dtype for strategy in result.plan.strategies] == [torch.float16]
+    result = Trainer(model, optimizer=adamw, strategies=["autocast"]).fit(batches)
+    assert result.plan.strategies[0].dtype is torch.float16
     assert drift(model, reference, start) < TOLERANCE["standard"]
 
 

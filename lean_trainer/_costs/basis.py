@@ -17,6 +17,7 @@ from lean_trainer._job import Job, Replacement
 from lean_trainer._memory import host, link
 from lean_trainer._optim.layout import Keeping, Layout
 from lean_trainer._optim.masters import SIXTEEN_BITS, master_dtype
+from lean_trainer._optim.probe import OptimizerFacts
 from lean_trainer._optim.weights import CONVERSION_SLICES
 
 #: The temporaries of a conversion, for each element of a slice.
@@ -45,10 +46,12 @@ class Basis:
     #: The calls that can be compiled, and how they run: "" for eagerly, or "fused", "replayed" or both.
     regions: tuple[Call, ...] = ()
     mode: str = ""
+    unreplayed: "Basis | None" = None
 
     def __post_init__(self) -> None:
         job, on_host = self.job, not link.is_remote(self.job.device)
         self._updates: dict[object, Update] = {}
+        self._facts: dict[Replacement | None, OptimizerFacts] = {}
         self._named: dict[frozenset[str], frozenset[Tensor]] = {}
         self._order = job.update_order()
         trainable = set(self._order)
@@ -70,6 +73,11 @@ class Basis:
         return Clock(self.profile, self.machine, self.job.findings.timings, self.mode)
 
     @cached_property
+    def region_gradient_bytes(self) -> int:
+        sizes, regions = self.profile.gradient_sizes, self.regions if self.mode else ()
+        return max((sum(sizes.get(p, 0) for p in call.module.parameters()) for call in regions), default=0)
+
+    @cached_property
     def host_room(self) -> int:
         """What the host has free, and what it already holds for this job."""
         loose = (t for t in self.job.held() if t.is_cpu and t.layout is torch.strided and not host.is_locked(t))
@@ -78,10 +86,15 @@ class Basis:
     def update(self, replacement: Replacement | None, grain: int, keeping: Keeping) -> Update:
         key = (replacement, grain, keeping)
         if key not in self._updates:
-            facts = self.job.optimizer_facts(replacement)
+            facts = self.facts(replacement)
             layout = Layout(self._order, facts, self.dtypes, self.job.device, grain=grain, keeping=keeping)
             self._updates[key] = Update.of(layout, self.machine)
         return self._updates[key]
+
+    def facts(self, replacement: Replacement | None) -> OptimizerFacts:
+        if replacement not in self._facts:
+            self._facts[replacement] = self.job.optimizer_facts(replacement)
+        return self._facts[replacement]
 
     def parameters_named(self, names: frozenset[str]) -> frozenset[Tensor]:
         if names not in self._named:
@@ -97,7 +110,9 @@ class Basis:
         return self._with(fusion.fused(self.profile.trace, self.regions), mode="fused") if remote else self
 
     def replayed(self) -> "Basis":
-        return self._with(fusion.replayed(self.profile.trace, self.regions), mode=f"{self.mode} replayed".strip())
+        return self._with(
+            fusion.replayed(self.profile.trace, self.regions), mode=f"{self.mode} replayed".strip(), unreplayed=self
+        )
 
     def _with(self, trace: Trace, **changes: object) -> "Basis":
         profile = Profile(trace, self.profile.scale, self.profile.gradient_sizes)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from lean_trainer._costs.basis import Basis
 from lean_trainer._costs.clock import Times
-from lean_trainer._costs.profile import Block, Gradients
+from lean_trainer._costs.profile import Block, Gradients, Parking
 from lean_trainer._costs.update import Update
 from lean_trainer._job import Replacement
 from lean_trainer._optim.layout import Keeping
@@ -14,7 +14,9 @@ WIDE_SUM_PASSES = 5
 #: Graphs keep a pool of their own, which the rest of the step cannot use.
 _POOL_FACTOR = 1.3
 #: The higher this power, the better copies and compute are taken to hide each other.
-_OVERLAP = 7
+_OVERLAP = 9
+#: The share of a hidden copy's time that the step loses all the same.
+_DRAG = 0.02
 
 
 @dataclass
@@ -69,6 +71,8 @@ class Cost:
         peaks = basis.profile.peaks(self._recomputed, self._pieces()[1], gradients, self._parked, near)
         factor = self.activation_factor * (_POOL_FACTOR if "replayed" in basis.mode else 1)
         forward, backward = factor * peaks[0] + update.away_largest, factor * peaks[1] + 2 * update.window
+        # A region's gradients come all at once, and a graph's pass through two more buffers.
+        backward += basis.region_gradient_bytes * ((self._in_backward or passes > 1) + 2 * ("replayed" in basis.mode))
         if self._in_backward:
             passing = max(forward, backward + update.in_backward)
         else:
@@ -78,8 +82,11 @@ class Cost:
         passing += basis.landing_bytes * (self._piece_rows is None)
         return max(self._floor_bytes(), int(self._standing_bytes() + passing + self.extra_bytes + basis.correction))
 
+    def _parking(self) -> Parking:
+        return self._basis.profile.parked(self._recomputed, self._pieces()[1], self._parked)
+
     def _parked_bytes(self) -> float:
-        return self._parked and self._basis.profile.parked(self._recomputed, self._pieces()[1], self._parked).total
+        return self._parked and self._parking().total
 
     def _host_bytes(self) -> int:
         """For a plan that offloads. After the fit, all state waits there, and the model too if the card is small."""
@@ -91,7 +98,11 @@ class Cost:
         return int(during and max(during, update.streamed + update.resident - masters + model))
 
     def _times(self, pace: tuple[float, float] | None = None) -> Times:
-        return self._basis.clock.times(self._recomputed, 1 / self._pieces()[0], pace)
+        basis = self._basis
+        # Recomputed blocks with state or random draws are not replayed.
+        if basis.unreplayed and self._recomputed and (basis.random or basis.stateful):
+            basis = basis.unreplayed
+        return basis.clock.times(self._recomputed, 1 / self._pieces()[0], pace)
 
     def _seconds(
         self, *, passes: int | None = None, updating: bool = True, pace: tuple[float, float] | None = None
@@ -101,6 +112,8 @@ class Cost:
         times, passes = self._times(pace), passes or self._passes()
         pace = pace or basis.clock.pace
         copied = update.away + self._parked_bytes()
+        stalls = self._parked and self._parking().exposed / machine.one_way
+        times = Times(times.forward + stalls, times.backward + stalls, times.host, times.device + 2 * stalls)
         forward = _together(times.forward, copied / machine.one_way)
         backward = _together(times.backward, copied / machine.one_way)
         host, device = update.host_seconds * pace[0] * updating, update.device_seconds * updating
@@ -120,6 +133,7 @@ class Cost:
             # The host queues the update while the device is still in the backward pass.
             lead = max(0, total - passes * times.host) * machine.asynchronous
             total += _together(machine.overlap(device, host - lead), streamed / machine.link)
+        total += _DRAG * (streamed + copied) / machine.link
         return total * self.time_factor * machine.slowdown(basis.compute_dtype)
 
 

@@ -57,6 +57,8 @@ class Parking(NamedTuple):
     leave: Ints
     back: Ints
     total: float
+    #: The bytes that are saved in bursts, with no compute between their copies to hide them.
+    exposed: float
 
 
 class Profile:
@@ -132,7 +134,9 @@ class Profile:
             held, needed = np.full((2, len(self._born)), self._ticks)
             np.minimum.at(held, self._saved[in_force], self._packed[in_force])
             np.minimum.at(needed, self._saved[in_force], self._unpacked[in_force])
+            spaced = np.zeros(len(self._born), dtype=bool)
             for span, again in redone:
+                spaced[again.inputs] = True
                 held[again.inputs] = np.minimum(held[again.inputs], span.end)
                 needed[again.inputs] = np.minimum(needed[again.inputs], again.begins)
             sizes = self._sizes @ (1, self.scale * share)
@@ -142,7 +146,9 @@ class Profile:
             chosen, following = found[:count], found[1 : count + 1]
             leave = np.maximum(self._freed[chosen], np.r_[held[following], self._ticks][:count])
             back = np.minimum(needed[chosen], np.r_[needed[chosen[1:]], self._ticks][:count])
-            self._parkings[key] = Parking(chosen, leave, back, float(sizes[chosen].sum()))
+            self._parkings[key] = Parking(
+                chosen, leave, back, float(sizes[chosen].sum()), float(sizes[chosen] @ ~spaced[chosen])
+            )
         return self._parkings[key]
 
     def reruns(self, blocks: tuple[Block, ...]) -> Iterator[tuple[int, int, int]]:

@@ -9,6 +9,7 @@ import torch
 from lean_trainer import _torch
 from lean_trainer._costs.machine import Machine
 from lean_trainer._costs.work import flops_of, kind_of
+from lean_trainer._guards import named_arguments, written_tensors
 from lean_trainer._job import Timings
 from lean_trainer._memory.storages import bytes_touched, tensors_in
 
@@ -40,7 +41,10 @@ class Stopwatch(_torch.TorchDispatchMode):
             moved = sum(bytes_touched(tensor) for tensor in (*inputs, *tensors_in(result)))
             computed = flops_of(op, args, kwargs, result) / self._machine.rate(inputs[0].dtype)
             self._counted[key] = max(computed, moved / self._machine.bandwidth)
-            if self._counted[key] < _SHORTEST or any(writes for _, writes in _torch.op_parameters(op)):
+            repeatable = torch.Tag.nondeterministic_seeded not in op.tags and not written_tensors(
+                op, named_arguments(op, args, kwargs)
+            )
+            if self._counted[key] < _SHORTEST or not repeatable:
                 return result
             del result
         if key in self._events or self._counted[key] < _SHORTEST:

@@ -1,11 +1,14 @@
 """The way between the host and a card: side streams, and reading numbers without emptying the queue."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from lean_trainer import _torch
 
 
 def is_remote(device: torch.device) -> bool:
@@ -19,7 +22,9 @@ class Link:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._backend: Any = torch.get_device_module(device)
-        self.inbound, self.outbound = (self._backend.Stream(device) for _ in range(2))
+        self.inbound, self.outbound = self._backend.Stream(), self._backend.Stream()
+        #: For short kernels between two copies, which go ahead of the computing stream's.
+        self.aside = self._backend.Stream(priority=-1)
 
     @property
     def main(self) -> Any:
@@ -35,10 +40,13 @@ class Link:
         """Fills the first tensor of each pair from the second. Both must live until the returned event."""
         if after is not None:
             stream.wait_event(after)
-        with self._backend.stream(stream), torch.no_grad():
-            for target, source in pairs:
-                target.copy_(source, non_blocking=True)
+        with self.on(stream):
+            if pairs:
+                _torch.copy_all([target for target, _ in pairs], [source for _, source in pairs], non_blocking=True)
         return self.mark(stream)
+
+    def on(self, stream: Any) -> AbstractContextManager[Any]:
+        return self._backend.stream(stream)
 
 
 @cache

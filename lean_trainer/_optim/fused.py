@@ -1,5 +1,8 @@
 """Adam's update in one kernel a part, on the state of the user's own optimizer."""
 
+from collections import deque
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +12,7 @@ from lean_trainer import _kernels, _torch
 from lean_trainer._memory.host import pinned_like
 from lean_trainer._optim import packing
 from lean_trainer._optim.layout import Layout, Part
-from lean_trainer._optim.streaming import Cargo
+from lean_trainer._optim.streaming import Cargo, Conveyor
 from lean_trainer._optim.updater import Factor, Updater
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -43,7 +46,8 @@ class FusedAdam(Updater):
     def _reserve(self) -> None:
         from lean_trainer._kernels.adam import adam
 
-        self._kernel = adam
+        self._kernel: Callable[..., None] = adam
+        self._lagging: deque[tuple[Any, object, int]] = deque()
         self.wild = torch.zeros((), device=self._device)
         self._stepped: list[Tensor] = []
         #: For each parameter, the tensor that counts its steps, that tensor's version, and the count.
@@ -89,23 +93,46 @@ class FusedAdam(Updater):
         return state
 
     def _update(self, index: int, parts: list[Part], staged: Cargo, factor: Factor) -> None:
-        assert self.wild is not None
+        for launch in self._launches(parts, staged, factor):
+            launch()
+
+    def _update_streamed(self, conveyor: Conveyor, index: int, parts: list[Part], factor: Factor) -> None:
+        """Gradients come in bursts. On its own stream the update keeps the link busy while backward goes on."""
+        if not self._lag_bytes:
+            super()._update_streamed(conveyor, index, parts, factor)
+            return
+        link, main = self._link, self._link.main
+        launches = self._launches(parts, conveyor.acquire(index, link.aside), factor)
+        link.aside.wait_stream(main)
+        with link.on(link.aside):
+            for launch in launches:
+                launch()
+        done = link.mark(link.aside)
+        conveyor.release(index, done)
+        # A launch keeps its gradient alive until the computing stream has waited for it.
+        self._lagging.append((done, launches, sum(self.grads[part.parameter].nbytes for part in parts if part.last)))
+        while sum(size for _, _, size in self._lagging) > self._lag_bytes:
+            main.wait_event(self._lagging.popleft()[0])
+
+    def _launches(self, parts: list[Part], staged: Cargo, factor: Factor) -> list[Callable[[], None]]:
         gate = factor if isinstance(factor, Tensor) else torch.full((), factor, device=self._device)
+        launches: list[Callable[[], None]] = []
         for part in parts:
             parameter = part.parameter
             state = self._optimizer.state[parameter]
             weight, master, grad = self._tensors(part, staged)
             if grad.stride() != weight.stride():
                 grad = torch.empty_like(weight, dtype=grad.dtype).copy_(grad)
-            first, second = (staged[part, k] if (part, k) in staged else part.of(state[k]) for k in _MOMENTS)
-            scales: Any = None
-            if parameter in self.layout.packed:
-                scales = tuple(part.blocks(state[packing.scales_key(key)]) for key in _MOMENTS)
-            self.committed = True
-            options: Any = {"group": self._groups[parameter], "step": self._counts[parameter][2] + 1}
-            self._kernel(weight, master, grad, (first, second), scales, gate=gate, wild=self.wild, **options)
-            if part.last:
-                self._stepped.append(parameter)
+            moments = tuple(staged[part, key] if (part, key) in staged else part.of(state[key]) for key in _MOMENTS)
+            packed = parameter in self.layout.packed
+            scales = tuple(part.blocks(state[packing.scales_key(key)]) for key in _MOMENTS) if packed else None
+            options = {"group": self._groups[parameter], "step": self._counts[parameter][2] + 1}
+            launches.append(
+                partial(self._kernel, weight, master, grad, moments, scales, gate=gate, wild=self.wild, **options)
+            )
+        self._stepped += [part.parameter for part in parts if part.last]
+        self.committed |= bool(parts)
+        return launches
 
     def conclude(self, *, skipped: bool) -> None:
         super().conclude(skipped=skipped)
@@ -113,6 +140,9 @@ class FusedAdam(Updater):
             self._stepped = []
 
     def end(self) -> None:
+        if self._lagging:
+            self._link.main.wait_stream(self._link.aside)
+            self._lagging.clear()
         known = {parameter: self._counts[parameter] for parameter in self._stepped}
         for place in {count.device for count, _, _ in known.values()}:
             _torch.add_to_all([count for count, _, _ in known.values() if count.device == place], 1)

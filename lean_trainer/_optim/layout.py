@@ -13,15 +13,18 @@ from lean_trainer._optim import packing
 from lean_trainer._optim.masters import SIXTEEN_BITS, master_dtype
 from lean_trainer._optim.probe import OptimizerFacts
 
-#: Buckets on their way to and from the host at one time. Gradients come in bursts, and fewer leave the link idle.
-_SLOTS, _FEWEST_SLOTS = 8, 3
+#: Buckets on their way to and from the host at one time. Fewer leave the link idle.
+_SLOTS, _FEWEST_SLOTS = 6, 3
+#: For each grain: the bytes of a slot, and of the gradients that may wait for their state while backward goes on.
+_SLOT_BYTES = {1: 48 << 20, 2: 24 << 20}
+_LAG_BYTES = {1: 200 << 20, 2: 50 << 20}
 #: Smaller tensors are not worth a copy of their own.
 SMALLEST_STREAMED = 1 << 16
 #: An update's grain is 0 for one call of the optimizer, 1 for buckets, and 2 for small buckets.
 GRAINS = (0, 1, 2)
 _BUCKETS = {1: 32, 2: 256}
 _FEWEST_ELEMENTS = {"cpu": 1 << 8, "cuda": 1 << 20}
-_MOST_ELEMENTS, _MOST_STREAMED = 1 << 24, 1 << 22
+_MOST_ELEMENTS = 1 << 24
 #: For each element: an fp32 weight, an fp32 gradient and a mask; and the temporaries of packing.
 _WIDENED_BYTES, _PACKING_BYTES = 9, 11
 ALIGNMENT = 512
@@ -111,7 +114,18 @@ class Layout:
         elements = streamed = sum(parameter.numel() for parameter in parameters)
         if grain:
             elements = min(elements // _BUCKETS[1], _MOST_ELEMENTS) * _BUCKETS[1] // _BUCKETS[grain]
-            streamed = min(elements, _MOST_STREAMED)
+            each = max(
+                (
+                    (self.movable_bytes[p] + dtypes[p].itemsize * p.numel() * (p in self.away)) / p.numel()
+                    for p in self.offloaded
+                ),
+                default=1,
+            )
+            streamed = min(
+                streamed // _BUCKETS[1] // grain if self.fused else elements, int(_SLOT_BYTES[grain] / max(each, 1))
+            )
+        gradients = sum(p.numel() * dtypes[p].itemsize for p in self.offloaded)
+        self.lag_bytes = min(gradients // 8, _LAG_BYTES[grain]) if self.fused else 0
         limits = (max(count, _FEWEST_ELEMENTS[device.type]) for count in (elements, streamed))
         self._limit, self._streamed_limit = limits
         self.buckets = self._cut()
@@ -144,7 +158,11 @@ class Layout:
         for parameter in self.parameters:
             for part in self._parts(parameter):
                 travelling = part.elements * self._travels(part)
-                if part.elements > room or (travelling and travelling > slot) or not buckets:
+                if (
+                    (part.elements > room and not (self.fused and travelling))
+                    or (travelling and travelling > slot)
+                    or not buckets
+                ):
                     buckets.append([])
                     room, slot = self._limit, self._streamed_limit
                 buckets[-1].append(part)

@@ -20,7 +20,10 @@ class Rehearsal(Updater):
         self._observer: Callable[[Tensor, Tensor, float], None] | None = None
         held = [*state_tensors(self._optimizer), *(self._weights.masters[p] for p in layout.narrow)]
         missing = max(0, layout.resident_bytes - bytes_on(self._device, held))
-        self._ballast = [self._take(missing), *(self._take(layout.slot_bytes) for _ in range(layout.slots))]
+        self._ballast = [
+            self._take(missing + self._lag_bytes),
+            *(self._take(layout.slot_bytes) for _ in range(layout.slots)),
+        ]
 
     def only_observe(self, observer: Callable[[Tensor, Tensor, float], None]) -> None:
         """Takes no memory, and shows each gradient with its factor to `observer`."""

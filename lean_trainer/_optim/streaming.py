@@ -32,6 +32,7 @@ class Conveyor:
     def __init__(self, link: Link, slots: list[Tensor], order: Sequence[int], cargo: Callable[[int], Cargo]) -> None:
         self._link = link
         self._order = order
+        self._used: list[int] = []
         self._cargo = cargo
         self._slots = list(map(_Slot, slots))
         self._free: deque[_Slot] = deque()
@@ -39,7 +40,10 @@ class Conveyor:
         self._waiting: deque[int] = deque()
 
     def begin(self, *, same_tensors: bool) -> None:
-        """Starts on a step's first buckets."""
+        """Starts on a step's first buckets, which it expects in the order of the last step."""
+        if len(self._used) == len(self._order):
+            self._order = self._used
+        self._used = []
         for stream in (self._link.main, self._link.outbound):
             self._link.inbound.wait_stream(stream)
         if not same_tensors:
@@ -49,7 +53,9 @@ class Conveyor:
         self._filled.clear()
         self._fill()
 
-    def acquire(self, bucket: int) -> Cargo:
+    def acquire(self, bucket: int, user: Any) -> Cargo:
+        """`user` is the stream that will work on it."""
+        self._used.append(bucket)
         slot = next((slot for slot in self._filled if slot.bucket == bucket), None)
         if slot is None:  # Gradients came out of order. What was fetched ahead is fetched again at the end.
             self._waiting.extend(skipped.bucket for skipped in self._filled)
@@ -58,15 +64,15 @@ class Conveyor:
             self._filled.clear()
             self._fill()
             slot = self._filled[0]
-        self._link.main.wait_event(slot.loaded)
+        user.wait_event(slot.loaded)
         return slot.stowage[bucket][1]
 
-    def release(self, bucket: int) -> None:
+    def release(self, bucket: int, done: Any) -> None:
         slot = next(slot for slot in self._filled if slot.bucket == bucket)
         self._filled = deque(other for other in self._filled if other is not slot)
         home, staged = slot.stowage[bucket]
         link = self._link
-        slot.stored = link.copy(link.outbound, [(home[key], staged[key]) for key in home], after=link.mark(link.main))
+        slot.stored = link.copy(link.outbound, [(home[key], staged[key]) for key in home], after=done)
         self._free.append(slot)
         self._fill()
 

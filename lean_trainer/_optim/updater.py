@@ -27,7 +27,9 @@ class Updater(ABC):
     #: Set on the device when a gated update has met a gradient's entry that is not finite.
     wild: Tensor | None = None
 
-    def __init__(self, optimizer: Optimizer, layout: Layout, weights: Weights, device: torch.device) -> None:
+    def __init__(
+        self, optimizer: Optimizer, layout: Layout, weights: Weights, device: torch.device, *, in_backward: bool
+    ) -> None:
         self.layout = layout
         #: True from the step's first change to a weight or to the state. It cannot be retried after that.
         self.committed = False
@@ -39,6 +41,7 @@ class Updater(ABC):
         self._streamed = dict.fromkeys(index for index, size in enumerate(layout.staged_bytes) if size)
         self._conveyor: Conveyor | None = None
         self._homes: list[Any] = []
+        self._lag_bytes = layout.lag_bytes * in_backward
         self._reserve()
 
     def _reserve(self) -> None:
@@ -90,13 +93,18 @@ class Updater(ABC):
     def step(self, index: int, factor: Factor) -> None:
         """Updates one bucket from its gradients times `factor`, and frees them."""
         parts = [part for part in self.layout.buckets[index] if self._take_gradient(part.parameter)]
-        conveyor = self._conveyor if index in self._streamed else None
-        self._update(index, parts, conveyor.acquire(index) if conveyor else {}, factor)
+        if self._conveyor and index in self._streamed:
+            self._update_streamed(self._conveyor, index, parts, factor)
+        else:
+            self._update(index, parts, {}, factor)
         for part in parts:
             if part.last:
                 del self.grads[part.parameter]
-        if conveyor:
-            conveyor.release(index)
+
+    def _update_streamed(self, conveyor: Conveyor, index: int, parts: list[Part], factor: Factor) -> None:
+        main = self._link.main
+        self._update(index, parts, conveyor.acquire(index, main), factor)
+        conveyor.release(index, self._link.mark(main))
 
     @abstractmethod
     def _update(self, index: int, parts: list[Part], staged: Cargo, factor: Factor) -> None:

@@ -51,6 +51,8 @@ class Weights:
         self.away: dict[Tensor, Tensor] = {}
         self._stand_ins: dict[Tensor, Tensor] = {}
         self.concealed = False
+        #: Those that have had compensated updates.
+        self._coarse: set[Tensor] = set()
 
     def conceal(self) -> None:
         """Makes each weight that is away look as if it were on the card, so that its gradient arrives there."""
@@ -220,7 +222,11 @@ class Weights:
         master = self.masters.get(parameter)
         narrow, had = dtype in SIXTEEN_BITS, getattr(master, "dtype", None)
         # A weight that does not train keeps every bit.
-        compensated = had is torch.int8 if compensated is None else compensated and parameter.requires_grad
+        if compensated is None:
+            compensated = had is torch.int8 or (narrow and parameter in self._coarse and _fits_24_bits(parameter))
+        compensated = compensated and parameter.requires_grad
+        if had is torch.int8:
+            self._coarse.add(parameter)
         wanted = master_dtype(dtype, compensated=compensated)
         # A 16-bit weight is updated through its master bits, so one that trains needs them.
         if parameter.dtype is dtype and (had is wanted or not (narrow and parameter.requires_grad)):
@@ -252,6 +258,12 @@ class Weights:
                 _torch.move_own_tensors(module, device)
                 for tensor in loose_tensors(module):
                     _assign(tensor, tensor.to(device))
+
+
+def _fits_24_bits(tensor: Tensor) -> bool:
+    if tensor.dtype is not torch.float32:
+        return False
+    return not any((tensor.data[rows].view(torch.int32) & 255).any() for rows in row_slices(tensor))
 
 
 def _assign(tensor: Tensor, value: Tensor) -> None:

@@ -55,14 +55,14 @@ class Attempt:
         self._compiled_for: Candidate | None = None
         self._proven = self._weighed = self._hoped = False
 
-    def fastest(self, level: str, room: int) -> Tried | None:
-        """The fastest plan whose trial stays inside `room`."""
-        found = self._fastest(level, room)
-        if found is None and not self.catalogue.added and self.catalogue.call_up_last_resorts():
-            found = self._fastest(level, room)
+    def fastest(self, level: str, room: int, ceiling: float = math.inf) -> Tried | None:
+        """The fastest plan whose trial stays inside `room`, of those whose estimated score is under `ceiling`."""
+        found = self._fastest(level, room, ceiling)
+        if found is None and ceiling == math.inf and not self.catalogue.added and self.catalogue.call_up_last_resorts():
+            found = self._fastest(level, room, ceiling)
         return found
 
-    def _fastest(self, level: str, room: int) -> Tried | None:
+    def _fastest(self, level: str, room: int, ceiling: float) -> Tried | None:
         best: Tried | None = None
         self._hoped = False
         terms = level, room, tuple(self.catalogue.added), self.catalogue.desperate
@@ -72,7 +72,7 @@ class Attempt:
             if best is not None and (candidate is None or candidate.score >= 0.98 * best.score):
                 break
             candidate = candidate or self._last_hope(level, room)
-            if candidate is None:
+            if candidate is None or candidate.score >= ceiling:
                 break
             peak = self.trial(candidate, room)
             _log.debug(
@@ -110,6 +110,8 @@ class Attempt:
         bound = math.inf
         for variant in catalogue.variants(level):
             if best is not None and not catalogue.is_measured(variant):
+                if catalogue.desperate and not catalogue.added and best.cost._keeping.away:
+                    continue  # The leanest come first, and each profile would stream the whole model.
                 dtype = arithmetic(variant)
                 if (
                     best.basis.profile.flops / machine.rate(dtype) * machine.slowdown(dtype)
@@ -158,6 +160,18 @@ class Attempt:
             if (candidate := space.leanest(lambda c: not untried or self._is_allowed(c), any_host=any_host))
         ]
         return min(found, key=lambda c: (c.bytes - max(0, c.basis.correction), c.score), default=None)
+
+    def least_peak(self, level: str) -> int | None:
+        """A plan that passes its estimate may leave another the leanest, so that one is tried too."""
+        peaks: list[int] = []
+        while len(peaks) < _MOST_MISSES and (leanest := self.leanest(level)):
+            if peaks and leanest.bytes >= (1 - _SLACK) * min(peaks):
+                break
+            if peak := self.trial(leanest, None):
+                peaks.append(peak)
+                self._too_large.add(leanest.key)
+                _log.debug("%s: estimated %d bytes, measured %d", leanest.strategies, leanest.bytes, peak)
+        return min(peaks, default=None)
 
     def _last_hope(self, level: str, room: int) -> Candidate | None:
         candidate = None if self.catalogue.added else self.leanest(level)

@@ -104,7 +104,9 @@ class Catalogue:
 
         def rank(choice: Choice) -> tuple[float, int, list[int]]:
             dtype = arithmetic(choice)
-            return machine.slowdown(dtype) / machine.rate(dtype), len(choice), [order.index(s.name) for s in choice]
+            lean = -1 if self.desperate and not any(s._last_resort for s in self._rules.required) else 1
+            places = [lean * order.index(strategy.name) for strategy in choice]
+            return machine.slowdown(dtype) / machine.rate(dtype), lean * len(choice), sorted(places)
 
         sound = [choice for choice in choices if self.sound((*choice, *stated))]
         if not sound:

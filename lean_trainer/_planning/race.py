@@ -50,12 +50,14 @@ class Race:
         rival = None
         try:
             if self._is_worth_trying(attempt, best, strategy, level, room, steps):
-                found = attempt.fastest(level, room)
+                found = attempt.fastest(level, room, best.score * (1 + strategy._hope))
                 rival = found and _heats(attempt, found, level, room)
                 if rival and rival.seconds and rival.score < _FASTER * best.score:
                     return rival
                 self.verdicts[name] = (
-                    f"it measured {rival.seconds * 1e3:.3g} ms a step" if rival and rival.seconds else "it does not fit"
+                    f"it measured {rival.seconds * 1e3:.3g} ms a step"
+                    if rival and rival.seconds
+                    else "no plan with it is faster in this memory"
                 )
         except Exception as error:
             released(error)
@@ -102,7 +104,7 @@ def _heats(attempt: Attempt, tried: Tried, level: str, room: int) -> Tried:
         estimate = attempt.search(level, room)
         if estimate is None or estimate.key in run or estimate.score > _PROMISING * best.score:
             break
-        rival = attempt.fastest(level, room)
+        rival = attempt.fastest(level, room, _PROMISING * best.score)
         if rival is None or rival.candidate.key in run:
             break
         run.add(rival.candidate.key)

@@ -38,13 +38,10 @@ def estimated_minimum(attempt: Attempt, level: str) -> int | None:
 def _measured_minimum(another: Another, level: str) -> int:
     """On the CPU the budget is no physical limit, so the answer is tried before it is given."""
     attempt = another(None)
-    job, peak = attempt.job, None
-    while peak is None:
-        leanest = attempt.leanest(level)
-        if leanest is None:
-            raise_own_error(attempt)
-            raise torch.OutOfMemoryError("The step runs out of memory even without a limit.")
-        peak = attempt.trial(leanest, None)
+    job, peak = attempt.job, attempt.least_peak(level)
+    if peak is None:
+        raise_own_error(attempt)
+        raise torch.OutOfMemoryError("The step runs out of memory even without a limit.")
     budget = max(math.ceil(peak * 1.006), math.ceil(job.meter.budget * 1.01), 1024)
     for misses in range(20):
         room = job.meter.room_in(budget)

@@ -38,7 +38,7 @@ class Candidate:
             strategy.estimate(cost)
         # These make sense only a bucket at a time.
         grain = max(grain, int(cost._in_backward or cost._keeping != Keeping() or basis.narrow_gradient_bytes > 0))
-        cost._grain = grain if basis.job.optimizer_facts(cost._replacement).separable else 0
+        cost._grain = grain if basis.facts(cost._replacement).separable else 0
         return cls(strategies, cost, cost._bytes())
 
     def again(self) -> "Candidate":

@@ -58,6 +58,8 @@ class Compiler:
     def __init__(self, setup: Setup | None = None, *, inner_recompute: bool = False) -> None:
         self.fuses = False
         self.replayer: Replayer | None = None
+        #: The autograd nodes of regions that ran known code. Their number differs between a capture and a replay.
+        self.own_nodes = 0
         self._setup = setup
         self._inner_recompute = inner_recompute
         self._recomputed: set[str] = set()
@@ -103,7 +105,10 @@ class Compiler:
         known, key = self._setup._findings.compiled, (kind, entry, self.fuses)
         if key not in known:
             known[key] = _compiled(entry, fuses=self.fuses)
-        _replayers.append(None if name in self._outside else self.replayer)
+        # A backward graph cannot go back to the random draws of a forward graph.
+        redraws = entry is _recomputing and self._setup._findings.random
+        _replayers.append(None if redraws or name in self._outside else self.replayer)
+        nodes, compilations = _torch.graph_nodes_made(), len(_compilations)
         try:
             with _torch.unobserved():
                 return known[key](forward, args, kwargs)
@@ -116,6 +121,7 @@ class Compiler:
             raise failure(blamed, f"{name or 'the model'} cannot be compiled ({summary(error)})") from error
         finally:
             _replayers.pop()
+            self.own_nodes += (_torch.graph_nodes_made() - nodes) * (len(_compilations) == compilations)
 
 
 @contextmanager

@@ -12,7 +12,8 @@ from lean_trainer.strategies._registry import register
 from lean_trainer.strategies._stash import Stash
 from lean_trainer.strategies.base import Setup, Situation, Strategy
 
-_SHARES = (1 / 16, 1 / 4, 1 / 2)
+#: The milder option takes this share of what a plain pass saves.
+_SHARE = 0.25
 
 
 @register
@@ -33,7 +34,7 @@ class OffloadActivations(Strategy):
         everything = situation._basis.profile.parked((), 1.0, math.inf).total
         if not everything:
             return [self._with(_idle=True)]
-        return [self._with(_quota=quota) for quota in (*(share * everything for share in _SHARES), math.inf)]
+        return [self._with(_quota=quota) for quota in (_SHARE * everything, math.inf)]
 
     def estimate(self, cost: Cost) -> None:
         cost._parked = self._quota

@@ -26,9 +26,9 @@ class OffloadOptimizer(Strategy):
     def options(self, situation: Situation) -> Sequence[Strategy]:
         if not link.is_remote(situation.device):
             return [self._with(_idle=True)]
-        fractions = (level / _LEVELS for level in range(1, _LEVELS + 1))
-        sizes = {situation._basis.update(None, 1, Keeping(fraction)).streamed: fraction for fraction in fractions}
-        return [self._with(_fraction=fraction, _idle=not size) for size, fraction in sizes.items()]
+        if not situation._basis.update(None, 1, Keeping(1.0)).streamed:
+            return [self._with(_idle=True)]
+        return [self._with(_fraction=level / _LEVELS) for level in range(1, _LEVELS + 1)]
 
     def estimate(self, cost: Cost) -> None:
         cost._keeping = dataclasses.replace(cost._keeping, offloaded=self._fraction)
