@@ -34,6 +34,7 @@ def prepared(job: Job, strategies: Iterable[Strategy], *, grain: int, trial: boo
             job.device, dtypes, near=near, away=keeping.away, compensated=None if trial else keeping.compensated
         )
         placement.place(optimizer, layout, job.device)
+        job.meter.tidy()
         kind = Rehearsal if trial else FusedAdam if layout.fused else Lender
         updater = kind(optimizer, layout, job.weights, job.device, in_backward=setup._in_backward)
         with closing(updater), closing(Step(job, setup, updater)) as step:

@@ -1,5 +1,6 @@
 """Keeps watch over the steps: picks a plan for each batch, and finds a leaner one when it fails."""
 
+import logging
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -22,6 +23,7 @@ from lean_trainer._preparation import prepared
 from lean_trainer._repertoire import Entry, Repertoire
 from lean_trainer._step import Outcome, Step
 
+_log = logging.getLogger("lean_trainer")
 _MOST_RETRIES = 8
 #: A new plan aims this far below the old, so that slowly growing batches do not need one each.
 _LEANER = 0.9
@@ -187,6 +189,7 @@ class Runner:
     def _add(self, batches: Sequence[Any], size: Size, need: _Need) -> Entry:
         self.close()
         self._inventory.forget_if_changed()
+        _log.debug("planning: %s", need.reason)
         plan = self._planner.plan(batches, Wishes(need.preferred, need.leaner, self._feed.steps_to_come()))
         entry = Entry(plan, size, [size])
         self._repertoire(size).entries.append(entry)

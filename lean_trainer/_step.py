@@ -82,7 +82,9 @@ class Step:
         marks = _versions(batches)
         gradients.clear(self._everything)
         self.spoilt = False
-        self.setup._audited = self.setup.trial or (job.updates & (job.updates - 1) == 0 < job.updates)
+        # The audit must get to know the operators of the checks themselves.
+        first = self.passes.audit is not None and self.passes.audit.learning
+        self.setup._audited = self.setup.trial or first or (job.updates & (job.updates - 1) == 0 < job.updates)
         self.setup._audited &= not self.setup._timed
         try:
             with ExitStack() as contexts:

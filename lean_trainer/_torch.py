@@ -111,6 +111,12 @@ def takes_a_gate(optimizer: torch.optim.Optimizer) -> bool:
     return own and fused and getattr(optimizer, "_step_supports_amp_scaling", False)
 
 
+def only_records_statistics(module: nn.Module) -> bool:
+    """Whether its output is the same whatever its last forward pass wrote to its buffers."""
+    own = type(module).forward.__module__.startswith("torch.nn.")
+    return isinstance(module, NormWithStatistics) and own and module.training
+
+
 def keep_busy(cycles: int) -> None:
     """Queues a CUDA kernel that only spins."""
     torch.cuda._sleep(cycles)

@@ -62,6 +62,10 @@ class Clock:
                 print(f"=== {self._title}", *_summary(self._profiler), "", sep="\n", file=file)
 
 
+def _callers(event: Any) -> str:
+    return f"{_callers(event.cpu_parent)} > {event.name[:40]}" if event.cpu_parent else event.name[:40]
+
+
 def _summary(profiler: profile) -> list[str]:
     device, host, calls = Counter[str](), Counter[str](), Counter[str]()
     for event in profiler.events():
@@ -82,6 +86,7 @@ def _summary(profiler: profile) -> list[str]:
             for name, spent in times.most_common(count)
         ]
 
+    waits = [event for event in profiler.events() if event.name == "cudaStreamSynchronize"]
     copies = sum(spent for name, spent in device.items() if name.startswith(("Memcpy HtoD", "Memcpy DtoH")))
     return [
         f"Device, a step, summed over streams: {milliseconds(device.total())}, "
@@ -89,4 +94,5 @@ def _summary(profiler: profile) -> list[str]:
         *top(device, _KERNELS),
         f"Host, a step, each entry without its callees: {milliseconds(host.total())}",
         *top(host, _HOST_ENTRIES),
+        f"The host waits for the device in: {dict(Counter(map(_callers, waits)))}",
     ]

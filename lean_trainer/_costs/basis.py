@@ -7,6 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from lean_trainer import _torch
 from lean_trainer._costs import fusion
 from lean_trainer._costs.clock import Clock
 from lean_trainer._costs.machine import Machine
@@ -110,9 +111,16 @@ class Basis:
         return self._with(fusion.fused(self.profile.trace, self.regions), mode="fused") if remote else self
 
     def replayed(self) -> "Basis":
-        return self._with(
-            fusion.replayed(self.profile.trace, self.regions), mode=f"{self.mode} replayed".strip(), unreplayed=self
-        )
+        trace = fusion.replayed(self.profile.trace, self.regions)
+        derived = self._with(trace, mode=f"{self.mode} replayed".strip(), unreplayed=self)
+        derived.profile.spans = self.profile.spans
+        return derived
+
+    @cached_property
+    def replays_recomputed(self) -> bool:
+        """A backward graph can go back neither to earlier random draws nor to an earlier state."""
+        modules = map(self.job.model.get_submodule, self.stateful)
+        return not self.random and all(map(_torch.only_records_statistics, modules))
 
     def _with(self, trace: Trace, **changes: object) -> "Basis":
         profile = Profile(trace, self.profile.scale, self.profile.gradient_sizes)

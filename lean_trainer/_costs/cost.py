@@ -98,11 +98,11 @@ class Cost:
         return int(during and max(during, update.streamed + update.resident - masters + model))
 
     def _times(self, pace: tuple[float, float] | None = None) -> Times:
+        return self._timed_basis().clock.times(self._recomputed, 1 / self._pieces()[0], pace)
+
+    def _timed_basis(self) -> Basis:
         basis = self._basis
-        # Recomputed blocks with state or random draws are not replayed.
-        if basis.unreplayed and self._recomputed and (basis.random or basis.stateful):
-            basis = basis.unreplayed
-        return basis.clock.times(self._recomputed, 1 / self._pieces()[0], pace)
+        return basis.unreplayed if basis.unreplayed and self._recomputed and not basis.replays_recomputed else basis
 
     def _seconds(
         self, *, passes: int | None = None, updating: bool = True, pace: tuple[float, float] | None = None
@@ -110,7 +110,7 @@ class Cost:
         """The arguments describe a trial, which runs a few passes and no update."""
         basis, update, machine = self._basis, self._update(), self._basis.machine
         times, passes = self._times(pace), passes or self._passes()
-        pace = pace or basis.clock.pace
+        pace = pace or self._timed_basis().clock.pace
         copied = update.away + self._parked_bytes()
         stalls = self._parked and self._parking().exposed / machine.one_way
         times = Times(times.forward + stalls, times.backward + stalls, times.host, times.device + 2 * stalls)

@@ -10,7 +10,7 @@ from lean_trainer._optim.layout import Layout
 _WIDENING_TRAFFIC, _WIDENING_LAUNCHES = 60, 16
 _PACKING_TRAFFIC, _PACKING_LAUNCHES = 150, 40
 # The host's time for a part's kernel, for a bucket's copies and for a call of the optimizer, in operators.
-_KERNEL_LAUNCHES, _STREAMING_LAUNCHES, _OPTIMIZER_CALL_LAUNCHES = 7, 24, 25
+_KERNEL_LAUNCHES, _STREAMING_LAUNCHES, _OPTIMIZER_CALL_LAUNCHES = 4, 14, 25
 #: The kernel's logarithms make packed state cost about as much as this many more bytes.
 _KERNEL_PACKING_TRAFFIC = 8
 

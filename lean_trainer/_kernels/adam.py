@@ -13,9 +13,11 @@ from triton.language.extra import libdevice
 from lean_trainer._optim import masters, packing
 
 #: The elements of one program. With packed state it has one warp, which reduces a block without a barrier.
-_SPAN = tl.constexpr(4 * packing.BLOCK)
+_ELEMENTS = 4 * packing.BLOCK
+_SPAN = tl.constexpr(_ELEMENTS)
 _FINEST, _COARSEST = tl.constexpr(packing.FINEST), tl.constexpr(packing.COARSEST)
 _TINY, _ACROSS = tl.constexpr(packing.TINY), tl.constexpr(packing.ACROSS)
+_built: dict[object, Any] = {}
 
 
 @triton.jit
@@ -116,11 +118,19 @@ def adam(
     """
     rate, decay, (beta1, beta2) = float(group["lr"]), float(group["weight_decay"]), map(float, group["betas"])
     decoupled = group["decoupled_weight_decay"]
-    count = weight.numel()
-    _adam[(-(-count // _SPAN.value),)](
-        weight, weight if master is None else master, grad, *moments, *(scales or moments), gate, wild, count,
-        1 - rate * decay if decoupled else 1.0, 0.0 if decoupled else decay, 1 - beta1, 1 - beta2, float(group["eps"]),
-        rate / (1 - beta1**step), (1 - beta2**step) ** -0.5, masters.carry(step), packing.phase(step),
-        MASTER=0 if master is None else 8 * master.element_size(), PACKED=bool(scales),
-        BLOCK=packing.BLOCK if scales else _SPAN.value, num_warps=1 if scales else 4,
+    count, bits = weight.numel(), weight if master is None else master
+    tensors = weight, bits, grad, *moments, *(scales or moments), gate, wild
+    numbers = (
+        count, 1 - rate * decay if decoupled else 1.0, 0.0 if decoupled else decay, 1 - beta1, 1 - beta2,
+        float(group["eps"]), rate / (1 - beta1**step), (1 - beta2**step) ** -0.5, masters.carry(step),
+        packing.phase(step),
     )  # fmt: skip
+    constants = 0 if master is None else 8 * master.element_size(), bool(scales), packing.BLOCK if scales else _ELEMENTS
+    grid, addresses = (-(-count // _ELEMENTS), 1, 1), [tensor.data_ptr() for tensor in tensors]
+    # Triton builds a kernel for each of these facts, and finding it again takes longer than the launch.
+    facts = weight.device, *(tensor.dtype for tensor in tensors), constants, count == 1, count >> 31, count % 16 == 0
+    key = facts, tuple(address % 16 == 0 for address in addresses)
+    if (built := _built.get(key)) is not None:
+        built[grid](*addresses, *numbers, *constants)
+    else:
+        _built[key] = _adam[grid](*tensors, *numbers, *constants, num_warps=1 if scales else 4)

@@ -105,6 +105,9 @@ class CudaMeter(Meter):
                 torch.cuda.reset_peak_memory_stats(self._device)  # That peak stood beside a smaller context.
                 self._cap(self.budget - CONTEXT_MARGIN)
 
+    def tidy(self) -> None:
+        torch.cuda.empty_cache()
+
     def foreign_bytes(self) -> int:
         return self._context + torch.cuda.memory_allocated(self._device) - bytes_on(self._device, self._held())
 

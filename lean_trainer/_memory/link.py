@@ -1,7 +1,7 @@
 """The way between the host and a card: side streams, and reading numbers without emptying the queue."""
 
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -46,7 +46,7 @@ class Link:
         return self.mark(stream)
 
     def on(self, stream: Any) -> AbstractContextManager[Any]:
-        return self._backend.stream(stream)
+        return stream if isinstance(stream, torch.Stream) else nullcontext()  # `torch.cuda.stream` is slower.
 
 
 @cache

@@ -59,6 +59,9 @@ class Meter(ABC):
             gc.collect()
         self._foreign = self.foreign_bytes()
 
+    def tidy(self) -> None:  # noqa: B027
+        """Gives back what the allocator has cached."""
+
     def committed(self) -> AbstractContextManager[None]:
         """Work that cannot be retried. It is counted, and not interrupted where that is a choice."""
         return nullcontext()

@@ -35,7 +35,9 @@ def kernels_work(layout: Layout, device: torch.device) -> bool:
         for dtype, narrow, bits, packed in formats:
             state = zeros(torch.uint8 if packed else torch.float32)
             tensors = zeros(dtype), zeros(bits) if narrow else None, zeros(dtype), (state, state)
-            adam(*tensors, (zeros(), zeros()) if packed else None, gate=zeros(), wild=zeros(), group=_ANY_GROUP, step=1)
+            scales = (zeros(), zeros()) if packed else None
+            for step in (1, 2):  # The second launch takes a shorter way.
+                adam(*tensors, scales, gate=zeros(), wild=zeros(), group=_ANY_GROUP, step=step)
 
     return _kernels.works(device, launch)
 
@@ -48,6 +50,7 @@ class FusedAdam(Updater):
 
         self._kernel: Callable[..., None] = adam
         self._lagging: deque[tuple[Any, object, int]] = deque()
+        self._lagged = 0
         self.wild = torch.zeros((), device=self._device)
         self._stepped: list[Tensor] = []
         #: For each parameter, the tensor that counts its steps, that tensor's version, and the count.
@@ -110,9 +113,13 @@ class FusedAdam(Updater):
         done = link.mark(link.aside)
         conveyor.release(index, done)
         # A launch keeps its gradient alive until the computing stream has waited for it.
-        self._lagging.append((done, launches, sum(self.grads[part.parameter].nbytes for part in parts if part.last)))
-        while sum(size for _, _, size in self._lagging) > self._lag_bytes:
-            main.wait_event(self._lagging.popleft()[0])
+        size = sum(self.grads[part.parameter].nbytes for part in parts if part.last)
+        self._lagging.append((done, launches, size))
+        self._lagged += size
+        while self._lagged > self._lag_bytes:
+            done, _, size = self._lagging.popleft()
+            main.wait_event(done)
+            self._lagged -= size
 
     def _launches(self, parts: list[Part], staged: Cargo, factor: Factor) -> list[Callable[[], None]]:
         gate = factor if isinstance(factor, Tensor) else torch.full((), factor, device=self._device)
@@ -143,6 +150,7 @@ class FusedAdam(Updater):
         if self._lagging:
             self._link.main.wait_stream(self._link.aside)
             self._lagging.clear()
+            self._lagged = 0
         known = {parameter: self._counts[parameter] for parameter in self._stepped}
         for place in {count.device for count, _, _ in known.values()}:
             _torch.add_to_all([count for count, _, _ in known.values() if count.device == place], 1)

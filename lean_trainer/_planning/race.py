@@ -28,9 +28,11 @@ class Race:
     #: The shortest run that would repay one of the latter, and the time that went into trying the others.
     repaid_from: int | None = None
     seconds: float = 0.0
+    #: Those that have worked and lost. Compiled code that waits for the host may yet win in a graph.
+    _reserves: list[str] = field(default_factory=list)
 
     def run(self, attempt: Attempt, tried: Tried, level: str, room: int, steps: int) -> Tried:
-        self.postponed, self.repaid_from, self.seconds = {}, None, 0.0
+        self.postponed, self.repaid_from, self.seconds, self._reserves = {}, None, 0.0, []
         best = _heats(attempt, tried, level, room)
         for strategy in attempt.catalogue.accelerators(level):
             if strategy.name not in self.verdicts:
@@ -44,16 +46,19 @@ class Race:
     ) -> Tried:
         catalogue, name = attempt.catalogue, strategy.name
         assert best.seconds is not None
-        if strategy._obstacle(catalogue.situation(None)):
+        needed = (s for s in best.candidate.strategies if s._last_resort)
+        if strategy._obstacle(catalogue.situation(None)) or not catalogue.sound((*needed, strategy)):
             return best
-        catalogue.added.append(name)
-        rival = None
+        before, catalogue.added = catalogue.added, [*catalogue.added, name]
         try:
+            self._call_up_reserves(attempt, level, room)
             if self._is_worth_trying(attempt, best, strategy, level, room, steps):
                 found = attempt.fastest(level, room, best.score * (1 + strategy._hope))
                 rival = found and _heats(attempt, found, level, room)
                 if rival and rival.seconds and rival.score < _FASTER * best.score:
+                    self.verdicts = {key: why for key, why in self.verdicts.items() if key not in catalogue.added}
                     return rival
+                self._reserves += [name] * bool(rival)
                 self.verdicts[name] = (
                     f"it measured {rival.seconds * 1e3:.3g} ms a step"
                     if rival and rival.seconds
@@ -62,8 +67,17 @@ class Race:
         except Exception as error:
             released(error)
             self.verdicts[name] = error.reason if isinstance(error, Unsuitable) else summary(error)
-        catalogue.added.remove(name)
+        catalogue.added = before
         return best
+
+    def _call_up_reserves(self, attempt: Attempt, level: str, room: int) -> None:
+        catalogue = attempt.catalogue
+        for name in self._reserves:
+            added, alone = catalogue.added, attempt.search(level, room)
+            catalogue.added = list(dict.fromkeys([*added, name]))
+            joined = attempt.search(level, room)
+            if joined is None or (alone is not None and joined.score > _PROMISING * alone.score):
+                catalogue.added = added
 
     def _is_worth_trying(
         self, attempt: Attempt, best: Tried, strategy: Accelerator, level: str, room: int, steps: int
@@ -92,7 +106,9 @@ def timed(attempt: Attempt, tried: Tried) -> Tried:
         seconds = time_trial(attempt.job, tried.candidate, attempt.batch)
     except torch.OutOfMemoryError:  # The real steps will find a leaner plan if this was no accident.
         seconds = tried.candidate.again().seconds
-    _log.debug("timed %s: %.4f s; paces %s", tried.candidate.strategies, seconds, attempt.job.findings.timings.paces)
+    cost, job = tried.candidate.cost, attempt.job
+    _log.debug("timed %s: %.4f s, %s", tried.candidate.strategies, seconds, cost._times())
+    _log.debug("paces %s on %s; peak so far %d", job.findings.timings.paces, cost._basis.machine, job.meter.peak)
     return replace(tried, seconds=seconds)
 
 

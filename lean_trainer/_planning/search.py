@@ -1,6 +1,7 @@
 """Finds the fastest and the leanest combination of options on one profile."""
 
 import bisect
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,6 +16,8 @@ Choice = tuple[Strategy, ...]
 # Within noise, the simpler and the truer plan wins.
 _PRICE_OF_A_STRATEGY = {False: 0.02, True: 0.01}
 _PRICE_OF_A_LEVEL = 0.03
+#: Where the host or the link sets the pace, the plan with less arithmetic suffers less from their jitter.
+_PRICE_OF_DEVICE_TIME = 0.1
 #: Pieces of two sizes are compiled twice.
 _PRICE_OF_UNEVEN_PIECES = 0.1
 
@@ -23,6 +26,18 @@ _PRICE_OF_UNEVEN_PIECES = 0.1
 class Axis:
     options: Sequence[Strategy]
     required: bool
+
+    @cached_property
+    def ladder(self) -> list[Strategy]:
+        return [option for option in self.options if not option._aside]
+
+    @cached_property
+    def asides(self) -> list[Strategy]:
+        return [option for option in self.options if option._aside]
+
+    @cached_property
+    def ends(self) -> "Axis":
+        return Axis([*self.ladder[-1:], *self.asides], self.required)
 
 
 @dataclass(frozen=True)
@@ -67,7 +82,8 @@ class Candidate:
         price = _PRICE_OF_A_STRATEGY[self.basis.machine.asynchronous] * (len(self.strategies) + self.grain)
         price += _PRICE_OF_A_LEVEL * FIDELITIES.index(fidelity_of(self.strategies))
         price += _PRICE_OF_UNEVEN_PIECES * bool(self.basis.mode and self.basis.rows % self.cost._pieces()[0])
-        return self.seconds * self.cost._aversion * (1 + price)
+        busy = self.cost._times().device * self.cost._passes() * self.basis.machine.asynchronous
+        return (self.seconds + _PRICE_OF_DEVICE_TIME * busy) * self.cost._aversion * (1 + price)
 
     @property
     def key(self) -> object:
@@ -97,9 +113,9 @@ class Space:
     def leanest(self, allowed: Callable[[Candidate], bool], *, any_host: bool = False) -> Candidate | None:
         def end(axis: Axis) -> Axis:
             ends = (
-                o for o in reversed(axis.options) if any_host or Candidate.of(self.basis, (*self.fixed, o), 1).fits_host
+                o for o in reversed(axis.ladder) if any_host or Candidate.of(self.basis, (*self.fixed, o), 1).fits_host
             )
-            return Axis([last] if (last := next(ends, None)) else [], axis.required)
+            return Axis([*itertools.islice(ends, 1), *axis.asides], axis.required)
 
         choices = self.choices(self.fixed, list(map(end, self.axes)))
         candidates = (Candidate.of(self.basis, choice, grain) for choice in choices for grain in GRAINS)
@@ -142,12 +158,14 @@ class _Search:
         if not axis.required:
             self.explore(choice, grain, rest)
         if self.space.sound((*choice, axis.options[-1])):
-            first = bisect.bisect_left(axis.options, True, key=lambda o: self._may_fit((*choice, o), grain, rest))
-            for option in axis.options[first:]:
+            first = bisect.bisect_left(axis.ladder, True, key=lambda o: self._may_fit((*choice, o), grain, rest))
+            for option in axis.ladder[first:]:
                 if not self.explore((*choice, option), grain, rest):
                     break
+            for option in axis.asides:
+                self.explore((*choice, option), grain, rest)
         return True
 
     def _may_fit(self, choice: Choice, grain: int, axes: Sequence[Axis]) -> bool:
-        ends = list(self.space.choices(choice, [Axis(axis.options[-1:], axis.required) for axis in axes]))
+        ends = list(self.space.choices(choice, [axis.ends for axis in axes]))
         return any(Candidate.of(self.space.basis, end, grain).bytes <= self.room for end in reversed(ends))

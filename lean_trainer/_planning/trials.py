@@ -1,6 +1,7 @@
 """Runs real steps without their update: for their peak, and for their time."""
 
 import math
+import statistics
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext
@@ -95,16 +96,16 @@ def time_trial(job: Job, candidate: Candidate, batch: Any) -> float:
                 step.run(batches)
                 device.synchronize(job.device)
                 readings.append((time.perf_counter() - start, step.queued_at - start))
-    total, queueing = min(readings)
+    total, queueing = statistics.median_low(readings[warming:])
     passes = len(batches) * min(candidate.cost._pieces()[0], _TRIAL_PIECES)
     _learn_pace(job, candidate, passes, total, queueing)
-    return candidate.cost._seconds()
+    return candidate.cost._seconds() + total - candidate.cost._seconds(passes=passes, updating=False)
 
 
 def _learn_pace(job: Job, candidate: Candidate, passes: int, total: float, queueing: float) -> None:
     """Scales the host's time or the device's, whichever the step waited for, until the model gives `total`."""
     cost, timings = candidate.cost, job.findings.timings
-    host, device = candidate.basis.clock.pace
+    host, device = cost._timed_basis().clock.pace
     times = cost._times((1.0, device))
     repeats = passes * (1 + (cost._in_backward and job.clip_norm is not None))
     # A full queue, or a read in the model, holds the host up too. So this is only an upper limit.
@@ -125,5 +126,5 @@ def _learn_pace(job: Job, candidate: Candidate, passes: int, total: float, queue
         middle = math.sqrt(low * high)
         short = cost._seconds(passes=passes, updating=False, pace=pace(middle)) < total
         low, high = (middle, high) if short else (low, middle)
-    timings.paces[candidate.basis.mode] = pace(math.sqrt(low * high))
+    timings.paces[cost._timed_basis().mode] = pace(math.sqrt(low * high))
     timings.revision += 1

@@ -19,10 +19,12 @@ _ROUNDS, _FINEST = 24, 16
 _WORTH_TAPING = 0.9
 
 
-def find_blocks(profile: Profile, avoid: frozenset[str], regions: Container[str], *, tapes: bool) -> tuple[Block, ...]:
+def find_blocks(
+    profile: Profile, avoid: frozenset[str], regions: Container[str], *, tapes: bool, quota: float = 0
+) -> tuple[Block, ...]:
     """The leanest partition, in the order of the forward pass. Early blocks' memory is held the longest.
 
-    A compiled region is a block of its own, or in none.
+    A compiled region is a block of its own, or in none. `quota` bytes of inputs wait on the host.
     """
     if "" in regions:
         return ()
@@ -40,7 +42,7 @@ def find_blocks(profile: Profile, avoid: frozenset[str], regions: Container[str]
                 break
             if blocks and blocks not in seen:
                 seen.add(blocks)
-                peak = max(profile.peaks(blocks, 1.0, "freed"))
+                peak = max(profile.peaks(blocks, 1.0, "freed", quota))
                 if peak < _WORTH * best_peak:
                     best, best_peak = blocks, peak
     return best

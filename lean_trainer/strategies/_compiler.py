@@ -73,14 +73,16 @@ class Compiler:
     def takes_over(self, name: str) -> bool:
         """Recomputes a region inside its compiled backward, which leaves out what no gradient needs.
 
-        That replays no buffer, so a region with state is left to the caller.
+        That replays no buffer, so a region that reads its own state is left to the caller.
         """
         assert self._setup is not None
         findings = self._setup._findings
         if name not in findings.regions:
             return False
         module = self._setup.model.get_submodule(name)
-        stateless = not any(id(tensor) in findings.written for tensor in (*module.parameters(), *module.buffers()))
+        readers = (inner for inner in module.modules() if not _torch.only_records_statistics(inner))
+        tensors = (t for inner in readers for t in (*inner.parameters(recurse=False), *inner.buffers(recurse=False)))
+        stateless = not any(id(tensor) in findings.written for tensor in tensors)
         (self._recomputed if self._inner_recompute and stateless else self._outside).add(name)
         return name in self._recomputed
 

@@ -73,8 +73,8 @@ class WeightStream(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        away = self._weights.away
-        used = [tensor for tensor in tensors_in((args, kwargs)) if tensor in away]
+        given = tensors_in((*args, *kwargs.values()) if kwargs else args)
+        used = [tensor for tensor in given if type(tensor) is not Tensor and tensor in self._weights.away]
         if not used:
             return func(*args, **kwargs)
         name = getattr(func, "__name__", "")

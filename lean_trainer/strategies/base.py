@@ -55,7 +55,7 @@ class Setup:
     forward_contexts: list[Callable[[], AbstractContextManager[Any]]] = field(default_factory=list)
 
     _before_backward: list[Callable[[Sequence[Tensor]], None]] = field(default_factory=list)
-    #: True in trials and in updates 2, 3, 5, 9 and so on, where a check that was passed once is made again.
+    #: True in trials, in a plan's first step and in updates 2, 3, 5, 9 and so on, where a check is made again.
     _audited: bool = False
     _narrowed: dict[Tensor, torch.dtype] = field(default_factory=dict)
     _compute_dtype: torch.dtype | None = None
@@ -90,6 +90,8 @@ class Strategy:
     _traits: frozenset[str] = frozenset()
     #: True for an option without effect, which is there only because the user asked for the strategy.
     _idle: bool = False
+    #: True for an option that is leaner than the last of the others only beside another strategy.
+    _aside: bool = False
     #: False for a change that `fidelity="auto"` never makes.
     _automatic: bool = True
     #: True for what is shown sound by a check of the step, which lapses when the step's code changes.

@@ -11,6 +11,7 @@ from torch import nn
 from lean_trainer._costs.cost import Cost
 from lean_trainer._costs.profile import Block
 from lean_trainer._errors import Unsuitable
+from lean_trainer._memory import link
 from lean_trainer._patching import patched
 from lean_trainer.strategies._blocks import find_blocks, without_generation_cache
 from lean_trainer.strategies._recompute import NAME, InputChanged, Recomputer, TapeFailed
@@ -19,6 +20,7 @@ from lean_trainer.strategies._stretches import Stretches
 from lean_trainer.strategies.base import Setup, Situation, Strategy
 
 _MOST_OPTIONS = 48
+_WORTH_A_FINER_CUT = 0.9
 
 
 @register
@@ -51,7 +53,17 @@ class Checkpointing(Strategy):
         else:
             useful = len(blocks)
         counts = {math.ceil(useful * step / _MOST_OPTIONS) for step in range(1, _MOST_OPTIONS + 1)}
-        return [self._with(_blocks=blocks[:count], _found=len(blocks)) for count in sorted(counts)]
+        options = [self._with(_blocks=blocks[:count], _found=len(blocks)) for count in sorted(counts)]
+        if link.is_remote(situation.device) and profile.trace.hooked and not regions:
+            # Smaller blocks keep more inputs, which cost nothing if they wait on the host.
+            finer = find_blocks(profile, self._avoid, regions, tapes=False, quota=math.inf)
+            peaks = [max(profile.peaks(each, 1.0, "freed", math.inf)) for each in (finer, blocks)]
+            if len(finer) > len(blocks) and peaks[0] < _WORTH_A_FINER_CUT * peaks[1]:
+                options.append(self._with(_blocks=finer, _found=len(finer), _aside=True))
+        return options
+
+    def _customary(self, options: Sequence[Strategy]) -> Strategy:
+        return [option for option in options if not option._aside][-1]
 
     def estimate(self, cost: Cost) -> None:
         cost._recomputed = self._blocks
