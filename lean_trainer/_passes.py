@@ -39,7 +39,9 @@ class Passes:
             return self.forward(batch)
 
     def _nodes_made(self) -> int:
-        return _torch.graph_nodes_made() - (self._setup._compiler.own_nodes if self._setup._compiler else 0)
+        """A region that is compiled anew runs other code, so that counts as a node."""
+        compiler, known = self._setup._compiler, self.audit is not None and not self.audit.learning
+        return _torch.graph_nodes_made() + (known * compiler.compilations - compiler.own_nodes if compiler else 0)
 
     def gather(self, batches: Sequence[Any], scale: float) -> Tally:
         """Leaves the summed gradient, which the tally's correction and the scale must still be applied to."""

@@ -117,6 +117,11 @@ def only_records_statistics(module: nn.Module) -> bool:
     return isinstance(module, NormWithStatistics) and own and module.training
 
 
+def will_run(node: Any) -> bool:
+    """Whether the backward pass that is running includes this node."""
+    return bool(torch._C._will_engine_execute_node(node))
+
+
 def keep_busy(cycles: int) -> None:
     """Queues a CUDA kernel that only spins."""
     torch.cuda._sleep(cycles)

@@ -111,7 +111,8 @@ def test_recomputed_dropout_has_the_mask_of_the_forward_pass_and_a_new_one_each_
             self.weight = nn.Parameter(torch.ones(256))
 
         def forward(self, x):
-            return F.dropout((x * self.weight).square().add(1).log().exp().sub(1).abs().add(1e-12).sqrt(), 0.5)
+            x = (x * self.weight) @ torch.eye(256, device=x.device)
+            return F.dropout(x.square().add(1).log().exp().sub(1).abs().add(1e-12).sqrt(), 0.5)
 
     class Checks(Trainer):
         def compute_loss(self, batch):

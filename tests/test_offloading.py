@@ -114,6 +114,26 @@ def test_weights_are_fetched_wherever_they_are_used(card, others):
     assert "offload_weights" in in_force(compare_on(card, Unruly(), batches, ["offload_weights", *others]))
 
 
+class Reuses(nn.Module):
+    """Its largest weight is used twice on the way to the loss, and once beside it."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(2048, 128)
+        self.body = nn.Sequential(*(nn.Linear(128, 128) for _ in range(6)))
+
+    def forward(self, ids):
+        aside = self.table.weight.square().mean()
+        return self.body(self.table(ids)) @ self.table.weight.T + aside.detach()
+
+
+@pytest.mark.parametrize("others", [[], ["step_in_backward"], ["checkpointing", "microbatch"]], ids="+".join)
+def test_a_tied_weight_on_the_host_gets_the_gradient_of_each_use(card, others):
+    batches = [(torch.randint(2048, (8,)), torch.randint(2048, (8,))) for _ in range(3)]
+    result = compare_on(card, Reuses(), batches, ["offload_weights", *others], optimizer=sgd)
+    assert "offload_weights" in in_force(result)
+
+
 def test_a_hook_reads_changes_copies_and_calls_a_model_that_lives_on_the_host(card):
     x = torch.randn(2, 256)
 

@@ -79,6 +79,13 @@ class Basis:
         return max((sum(sizes.get(p, 0) for p in call.module.parameters()) for call in regions), default=0)
 
     @cached_property
+    def dock_bytes(self) -> float:
+        """Graphs take their inputs, and give their outputs and gradients, through fixed buffers of each size."""
+        allocations, regions = self.profile.trace.allocations, self.regions if "replayed" in self.mode else ()
+        sizes = {sum(allocations[at].size for at in call.inputs if allocations[at].scales) for call in regions}
+        return 3 * self.profile.scale * sum(sizes)
+
+    @cached_property
     def host_room(self) -> int:
         """What the host has free, and what it already holds for this job."""
         loose = (t for t in self.job.held() if t.is_cpu and t.layout is torch.strided and not host.is_locked(t))

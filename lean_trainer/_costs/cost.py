@@ -78,6 +78,7 @@ class Cost:
         else:
             passing = max(forward, backward, update.after_backward)
             passing += near * basis.narrow_gradient_bytes * (passes >= WIDE_SUM_PASSES)
+        passing += basis.dock_bytes * self._pieces()[1]
         passing += passing * basis.job.meter.waste + basis.job.meter.waste_bytes
         passing += basis.landing_bytes * (self._piece_rows is None)
         return max(self._floor_bytes(), int(self._standing_bytes() + passing + self.extra_bytes + basis.correction))

@@ -77,7 +77,9 @@ class Lender(Updater):
                 self._optimizer.state[part.parameter].update(self._next_state.pop(part.parameter))
 
     def _call(self, chosen: set[Tensor]) -> None:
-        untouched = None if self.committed else _Versions(self._optimizer, chosen)
+        # A fused kernel allocates nothing once its state exists.
+        harmless = self.committed or (self.gated and len(self._optimizer.state) >= len(chosen))
+        untouched = None if harmless else _Versions(self._optimizer, chosen)
         self.committed = True
         try:
             with only(self._optimizer, chosen) if len(self.layout.buckets) > 1 else nullcontext():

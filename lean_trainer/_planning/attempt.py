@@ -112,6 +112,8 @@ class Attempt:
             if best is not None and not catalogue.is_measured(variant):
                 if catalogue.desperate and not catalogue.added and best.cost._keeping.away:
                     continue  # The leanest come first, and each profile would stream the whole model.
+                if catalogue.is_wasteful(variant) and any(strategy._narrows for strategy in best.strategies):
+                    continue
                 dtype = arithmetic(variant)
                 if (
                     best.basis.profile.flops / machine.rate(dtype) * machine.slowdown(dtype)

@@ -4,6 +4,7 @@ import itertools
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -102,17 +103,39 @@ class Catalogue:
         stated = tuple(s for s in self._rules.required if not s.profiled)
         order = list(self._strategies)
 
-        def rank(choice: Choice) -> tuple[float, int, list[int]]:
+        def rank(choice: Choice) -> tuple[float, bool, int, list[int]]:
             dtype = arithmetic(choice)
             lean = -1 if self.desperate and not any(s._last_resort for s in self._rules.required) else 1
             places = [lean * order.index(strategy.name) for strategy in choice]
-            return machine.slowdown(dtype) / machine.rate(dtype), lean * len(choice), sorted(places)
+            return (
+                machine.slowdown(dtype) / machine.rate(dtype),
+                self.is_wasteful(choice),
+                lean * len(choice),
+                sorted(places),
+            )
 
         sound = [choice for choice in choices if self.sound((*choice, *stated))]
         if not sound:
             found = conflict((*choices[0], *stated), self._traits) or "the required strategies fail together"
             raise ValueError(f"{found}. Remove one of them, or leave the choice to the planner.")
         return sorted(sound, key=rank)
+
+    def is_wasteful(self, variant: Choice) -> bool:
+        """Whether it keeps 16-bit copies of the weights on a card that has no room for the plain ones' training."""
+        return self._crowded and arithmetic(variant) is not None and not any(s._narrows for s in variant)
+
+    @cached_property
+    def _crowded(self) -> bool:
+        job, footprints = self._job, self._job.optimizer_facts().footprints
+        needed = sum(8 * parameter.numel() + footprints[parameter].state for parameter in job.trainable())
+        return link.is_remote(job.device) and needed > job.meter.room
+
+    def drop_accelerator(self) -> bool:
+        """Gives up one that the user has named, since none may stop a run. Returns whether there was one."""
+        named = [s for s in self._strategies.values() if s._accelerates and self.is_required(s) and not s._idle]
+        for strategy in sorted(named, key=lambda strategy: strategy.order)[-1:]:
+            self.reject((strategy,), Unsuitable(strategy.name, "no plan with it fits the budget"))
+        return bool(named)
 
     def space(self, variant: Choice, level: str) -> Space | None:
         basis = self.measure(variant).basis

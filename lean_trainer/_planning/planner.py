@@ -127,7 +127,10 @@ class Planner:
         if leaner or preferred:  # What was learnt under other terms would mislead.
             attempt = self._attempt(batches, job.meter.room)
         for level in rules.levels():
-            if tried := attempt.fastest(level, job.meter.room):
+            tried = attempt.fastest(level, job.meter.room)
+            while not tried and link.is_remote(job.device) and attempt.catalogue.drop_accelerator():
+                tried = attempt.fastest(level, job.meter.room)
+            if tried:
                 if level != first:
                     self._warn_of_descent(attempt, tried.candidate, first)
                 return self._as_plan(attempt, tried, level, job.meter.room, wishes, start)

@@ -49,6 +49,8 @@ class Race:
         needed = (s for s in best.candidate.strategies if s._last_resort)
         if strategy._obstacle(catalogue.situation(None)) or not catalogue.sound((*needed, strategy)):
             return best
+        if not strategy._could_help(best.candidate.cost):
+            return best
         before, catalogue.added = catalogue.added, [*catalogue.added, name]
         try:
             self._call_up_reserves(attempt, level, room)

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Sequence
 
 from lean_trainer._costs.basis import Basis
+from lean_trainer._costs.cost import Cost
 from lean_trainer._errors import Unsuitable, summary
 from lean_trainer.strategies.base import Situation, Strategy
 
@@ -22,6 +23,10 @@ class Accelerator(Strategy):
 
     def _obstacle(self, situation: Situation) -> str:
         return ""
+
+    def _could_help(self, cost: Cost) -> bool:
+        """Whether the plan in the lead has anything to gain, which spares a search if not."""
+        return True
 
     def _setup_seconds(self, basis: Basis) -> float:
         """About how long it takes to try."""

@@ -58,8 +58,8 @@ class Compiler:
     def __init__(self, setup: Setup | None = None, *, inner_recompute: bool = False) -> None:
         self.fuses = False
         self.replayer: Replayer | None = None
-        #: The autograd nodes of regions that ran known code. Their number differs between a capture and a replay.
-        self.own_nodes = 0
+        #: The autograd nodes of regions, whose number differs between a capture and a replay, and the compilations.
+        self.own_nodes = self.compilations = 0
         self._setup = setup
         self._inner_recompute = inner_recompute
         self._recomputed: set[str] = set()
@@ -123,7 +123,8 @@ class Compiler:
             raise failure(blamed, f"{name or 'the model'} cannot be compiled ({summary(error)})") from error
         finally:
             _replayers.pop()
-            self.own_nodes += (_torch.graph_nodes_made() - nodes) * (len(_compilations) == compilations)
+            self.own_nodes += _torch.graph_nodes_made() - nodes
+            self.compilations += len(_compilations) - compilations
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """Finds the modules to compile: those that repeat, so that one compilation serves many."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Mapping
 
 from lean_trainer._costs.basis import Basis
 from lean_trainer._costs.trace import Call, Trace
@@ -10,6 +10,8 @@ from lean_trainer._errors import Unsuitable
 #: A module with fewer operators, or a single layer with fewer than the square, has nothing to fuse.
 #: And more kinds than this take too long to compile.
 _FEWEST_OPERATORS, _MOST_KINDS = 3, 24
+#: A module that occurs once, such as a convolutional stem, is worth compiling with this share of a pass's traffic.
+_LONE_SHARE = 0.06
 
 
 def with_regions(basis: Basis, strategy: str) -> Basis:
@@ -38,16 +40,34 @@ def with_regions(basis: Basis, strategy: str) -> Basis:
         for call in calls:
             yield from [call] if usable(call, fewest) else largest(call.children, fewest)
 
+    def traffic(call: Call) -> int:
+        return sum(op.scaled_bytes for op in trace.ops[call.start : call.end])
+
+    def lone(parent: Call, taken: set[int]) -> Iterator[Call]:
+        for child in parent.children:
+            if id(child) not in taken and traffic(child) >= _LONE_SHARE * traffic(trace.root):
+                free = not any(id(call) in taken for call in _calls(child))
+                yield from [child] if free and usable(child, _FEWEST_OPERATORS) else lone(child, taken)
+
     found = list(repeated(trace.root))
     if 2 * sum(call.end - call.start for call in found) < trace.root.end:
         top = [trace.root] if trace.root_is_called else trace.root.children
         found = list(largest(top, _FEWEST_OPERATORS)) or list(largest(top, 1))
+    else:
+        found += list(lone(trace.root, set(map(id, found))))
     common = {kind for kind, _ in Counter(kinds[id(call)] for call in found).most_common(_MOST_KINDS)}
     regions = {call.name: kinds[id(call)] for call in found if kinds[id(call)] in common}
     if not regions:
         raise Unsuitable(strategy, "no module does enough work of its own")
-    basis.job.findings.regions = regions
+    if _grouping(regions) != _grouping(basis.job.findings.regions):  # Compiled code is found by its kind.
+        basis.job.findings.regions = regions
     return basis.marked([call for call in calls if call.name in regions])
+
+
+def _grouping(regions: Mapping[str, Hashable]) -> dict[str, str]:
+    """Each region with the first of its kind."""
+    firsts: dict[Hashable, str] = {}
+    return {name: firsts.setdefault(kind, name) for name, kind in regions.items()}
 
 
 def _calls(call: Call) -> Iterator[Call]:

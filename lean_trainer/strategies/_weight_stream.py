@@ -19,6 +19,7 @@ from lean_trainer import _torch
 from lean_trainer._batches import map_leaves
 from lean_trainer._errors import Unsuitable
 from lean_trainer._guards import fetching_weights, named_arguments, written_tensors
+from lean_trainer._memory.host import pinned_like
 from lean_trainer._memory.link import link_of
 from lean_trainer._memory.storages import storage_ids, tensors_in
 from lean_trainer._optim.weights import Weights
@@ -33,14 +34,57 @@ _ABOUT = frozenset({
 })  # fmt: skip
 
 
+class _Shares:
+    """A large weight with several uses, such as a tied embedding, has its gradient summed on the host until the last.
+
+    Every copy is on the stream that computes, so none can overtake another.
+    """
+
+    def __init__(self, smallest: int) -> None:
+        self._smallest = smallest
+        self._uses: dict[Tensor, weakref.WeakSet[Any]] = {}
+        self._homes: dict[Tensor, Tensor] = {}
+        self._waiting: set[Tensor] = set()
+
+    def clear(self) -> None:
+        self._uses.clear()
+        self._waiting.clear()
+
+    def expect(self, parameter: Tensor, use: Any) -> None:
+        if parameter.nbytes > self._smallest:
+            self._uses.setdefault(parameter, weakref.WeakSet()).add(use)
+
+    def add(self, parameter: Tensor, use: Any, grad: Tensor) -> Tensor | None:
+        if parameter not in self._uses or grad.is_sparse:
+            return self._joined(parameter, grad)
+        self._uses[parameter].discard(use)
+        grad = self._joined(parameter, grad)
+        if not any(map(_torch.will_run, self._uses[parameter])):
+            return grad
+        if parameter not in self._homes:
+            with _torch.unobserved():
+                self._homes[parameter] = pinned_like(grad)
+        self._homes[parameter].copy_(grad, non_blocking=True)
+        self._waiting.add(parameter)
+        return None
+
+    def _joined(self, parameter: Tensor, grad: Tensor) -> Tensor:
+        if parameter not in self._waiting:
+            return grad
+        self._waiting.remove(parameter)
+        return self._homes[parameter].to(grad.device, non_blocking=True, copy=True).add_(grad)
+
+
 class _Fetch(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, parameter: Tensor, stream: "WeightStream") -> Tensor:
+        ctx.parameter, ctx.shares = parameter, stream.shares
+        stream.shares.expect(parameter, ctx)
         return stream.fetch(parameter)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None]:
+        return ctx.shares.add(ctx.parameter, ctx, grad), None
 
 
 class WeightStream(TorchFunctionMode):
@@ -49,6 +93,7 @@ class WeightStream(TorchFunctionMode):
     def __init__(self, weights: Weights, names: Mapping[Tensor, str], device: torch.device, window: int) -> None:
         super().__init__()
         self._weights, self._names, self._device, self._window = weights, names, device, window
+        self.shares = _Shares(window)
         self._link = link_of(device, "weights")
         self._live: weakref.WeakValueDictionary[Tensor, torch.UntypedStorage] = weakref.WeakValueDictionary()
         self._owners: dict[int, Tensor] = {}
@@ -70,6 +115,7 @@ class WeightStream(TorchFunctionMode):
         self._drop_ahead()
         self._live.clear()
         self._lent.clear()
+        self.shares.clear()
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

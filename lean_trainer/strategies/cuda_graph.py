@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 
 from lean_trainer._costs.basis import Basis
+from lean_trainer._costs.cost import Cost
 from lean_trainer._memory import link
 from lean_trainer.strategies._compiler import compiler_of
 from lean_trainer.strategies._regions import with_regions
@@ -13,6 +14,8 @@ from lean_trainer.strategies.base import Setup, Situation
 from lean_trainer.strategies.compile import Tracing
 
 _KIND_SECONDS = 2.0
+#: A host that spends less of a step than this on launches does not hold the card up.
+_BUSY_HOST = 0.35
 
 
 @register
@@ -30,6 +33,9 @@ class CudaGraph(Tracing):
         if not link.is_remote(situation.device):
             return "there is no card"
         return "the batches vary in shape" if situation._findings.uneven else super()._obstacle(situation)
+
+    def _could_help(self, cost: Cost) -> bool:
+        return cost._times().host * cost._passes() > _BUSY_HOST * cost._seconds()
 
     def _effect(self) -> str:
         return "replays the kernels of the blocks" + "; not those that are recomputed" * (not self._inner_recompute)

@@ -34,6 +34,7 @@ class Half(Precision):
 
     name = "half"
     profiled = True
+    _narrows = True
     conflicts = {
         "autocast": "half already computes in 16 bits",
         "closure_optimizer": "the optimizer evaluates the model between its own changes to the weights",
