@@ -136,7 +136,8 @@ class Runner:
             if not entry.has_fitted(size):
                 return self._larger_batch()
             # One failure may be chance, which is no reason to change the numbers.
-            leaner = Leaner(int(_LEANER ** (1 + retries) * plan.predicted_bytes), None if retries else plan.fidelity)
+            steady = plan.predicted_bytes - plan._planning_excess
+            leaner = Leaner(int(_LEANER ** (1 + retries) * steady), None if retries else plan.fidelity)
             return _Need("the step ran out of memory", leaner)
         self._repertoires.clear()
         if isinstance(error, OtherCode):

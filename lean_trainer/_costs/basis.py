@@ -80,10 +80,10 @@ class Basis:
 
     @cached_property
     def dock_bytes(self) -> float:
-        """Graphs take their inputs, and give their outputs and gradients, through fixed buffers of each size."""
+        """Beside the graphs' own pool: the buffer through which tensors pass, and a region's input and output."""
         allocations, regions = self.profile.trace.allocations, self.regions if "replayed" in self.mode else ()
-        sizes = {sum(allocations[at].size for at in call.inputs if allocations[at].scales) for call in regions}
-        return 3 * self.profile.scale * sum(sizes)
+        sizes = (sum(allocations[at].size for at in call.inputs if allocations[at].scales) for call in regions)
+        return 3 * self.profile.scale * max(sizes, default=0)
 
     @cached_property
     def host_room(self) -> int:

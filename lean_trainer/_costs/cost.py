@@ -12,7 +12,7 @@ from lean_trainer._optim.layout import Keeping
 #: From this many passes on, 16-bit gradients are summed in fp32, or the later ones would round away.
 WIDE_SUM_PASSES = 5
 #: Graphs keep a pool of their own, which the rest of the step cannot use.
-_POOL_FACTOR = 1.3
+_POOL_FACTOR = 1.1
 #: The higher this power, the better copies and compute are taken to hide each other.
 _OVERLAP = 9
 #: The share of a hidden copy's time that the step loses all the same.

@@ -10,6 +10,8 @@ from lean_trainer._costs.trace import NEVER, Call, Save, Trace
 _TRAFFIC, _LAUNCHES = 0.25, 0.4
 #: Entering a region's forward or backward takes the host about as long as this many operators.
 _ENTRY_LAUNCHES = 18
+#: A graph's input and output are each copied twice.
+_DOCK_TRAFFIC = 8
 
 
 def _spans(trace: Trace, calls: Sequence[Call]) -> Iterator[tuple[range, range, list[Save]]]:
@@ -54,8 +56,11 @@ def fused(trace: Trace, calls: Sequence[Call]) -> Trace:
 
 def replayed(trace: Trace, calls: Sequence[Call]) -> Trace:
     ops = list(trace.ops)
-    for forward, backward, _ in _spans(trace, calls):
-        for ticks in (forward, backward):
+    for call, (forward, backward, _) in zip(calls, _spans(trace, calls), strict=True):
+        docked = _DOCK_TRAFFIC * sum(trace.allocations[at].size for at in call.inputs if trace.allocations[at].scales)
+        for ticks in filter(None, (forward, backward)):
             for tick in ticks:
-                ops[tick] = replace(ops[tick], launches=_ENTRY_LAUNCHES * (tick == ticks.start))
+                ops[tick] = replace(ops[tick], launches=0)
+            # The first tick of each is a mark, and no operator.
+            ops[ticks.start] = replace(ops[ticks.start], launches=_ENTRY_LAUNCHES, scaled_bytes=docked)
     return replace(trace, ops=ops)

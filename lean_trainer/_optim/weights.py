@@ -246,6 +246,8 @@ class Weights:
                 bits = torch.empty_like(full, dtype=master.dtype)
                 split(full, weight[rows], bits)
                 master[rows] = bits
+                del bits
+            del full
         _assign(parameter, weight)
         self.masters.pop(parameter, None)
         if master is not None:

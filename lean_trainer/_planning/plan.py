@@ -41,6 +41,8 @@ class Plan:
     prices: tuple[Price, ...] = ()
     #: The length of a run that would repay a strategy for speed which this plan has not tried.
     _repaid_from: int | None = None
+    #: How much of `predicted_bytes` only planning has needed.
+    _planning_excess: int = 0
 
     @property
     def fidelity(self) -> str:

@@ -25,6 +25,8 @@ from lean_trainer._planning.search import Candidate
 from lean_trainer._planning.trials import largest, run_trial
 from lean_trainer.strategies.base import FIDELITIES, Strategy
 
+_NOTABLE = 1.03
+
 
 @dataclass(frozen=True)
 class Leaner:
@@ -118,7 +120,8 @@ class Planner:
         rules.check(traits_of(job), own_optimizer=False)
         attempt = self._attempt(batches, job.meter.room)
         if preferred is not None and (tried := self._try_given(attempt, preferred)):
-            return replace(preferred, predicted_bytes=tried.peak, _budget=job.meter.budget, _device=str(job.device))
+            place = {"_budget": job.meter.budget, "_device": str(job.device), "_planning_excess": 0}
+            return replace(preferred, predicted_bytes=tried.peak, **place)  # type: ignore[arg-type]
         first = rules.levels()[0]
         if leaner is not None and leaner.bytes < job.meter.room:
             level = min(first, leaner.fidelity or first, key=FIDELITIES.index)
@@ -192,9 +195,13 @@ class Planner:
         notes += [f"passed over {name}: {reason}" for name, reason in (race.verdicts | race.postponed).items()]
         # The CPU's meter cannot follow compiled code, so each new size needs a trial of the plain code.
         blind = not remote and any(s._accelerates and s._traced() is None and not s._idle for s in chosen.strategies)
+        peak = tried.peak
+        if job.device.type == "cuda" and not (job.updates or wishes.leaner) and job.meter.peak > _NOTABLE * peak:
+            peak = job.meter.peak
+            notes.append(f"the steps take {format_bytes(tried.peak)}; the peak is that of trying other plans")
         return Plan(
             tuple(sorted(chosen.strategies, key=lambda strategy: strategy.order)),
-            tried.peak,
+            peak,
             job.meter.budget,
             str(job.device),
             chosen.grain,
@@ -211,6 +218,7 @@ class Planner:
             compile_seconds=compiling + race.seconds,
             prices=() if wishes.prices is None else price_list(attempt, tried, level, wishes.prices),
             _repaid_from=race.repaid_from,
+            _planning_excess=peak - tried.peak,
         )
 
     def _warn_of_descent(self, attempt: Attempt, chosen: Candidate, level: str) -> None:

@@ -95,8 +95,9 @@ def _check_weights_fit(job: Job, setup: Setup, limit: int | None) -> None:
     dtypes, away = working_dtypes(job, setup), setup._keeping.away
     if link.is_remote(job.device) and limit is not None:
         needed = job.meter.foreign_bytes() + sum(p.numel() * dtypes[p].itemsize for p in dtypes if p not in away)
-        if needed > limit:
-            raise torch.OutOfMemoryError("The weights alone exceed the limit.")
+        dense = {p for p in dtypes if p.requires_grad} - set(job.optimizer_facts().sparse)
+        if needed + max((p.numel() * dtypes[p].itemsize for p in dense), default=0) > limit:
+            raise torch.OutOfMemoryError("The weights and one gradient exceed the limit.")
 
 
 def _take_precautions(job: Job, batch: Any, allowance: float) -> None:

@@ -74,23 +74,32 @@ def _revive_generator(stream: torch.cuda.Stream) -> None:
         graph.capture_end()
 
 
-class _Dock:
-    """Fixed places for the tensors that enter or leave a graph. Graphs with the same sizes share the memory."""
+def _dock_bytes(likes: Sequence[Tensor]) -> int:
+    return sum(-(-like.nbytes // _ALIGNMENT) * _ALIGNMENT for like in likes)
 
-    def __init__(self, likes: Sequence[Tensor], yard: dict[int, Tensor], device: torch.device) -> None:
+
+class _Dock:
+    """Fixed places for the tensors that enter or leave a graph.
+
+    All docks share one buffer: a graph first copies its inputs out of it, and last copies its outputs into it.
+    """
+
+    def __init__(self, likes: Sequence[Tensor], buffer: Tensor) -> None:
         self._layouts: list[tuple[Any, ...]] = []
-        size = 0
+        self.size = 0
         for like in likes:
-            self._layouts.append((like.dtype, like.shape, dense_strides(like), size // like.element_size()))
-            size += -(-like.nbytes // _ALIGNMENT) * _ALIGNMENT
-        if size not in yard:
-            yard[size] = torch.empty(size, dtype=torch.uint8, device=device)
-        self._memory = yard[size]
+            self._layouts.append((like.dtype, like.shape, dense_strides(like), self.size // like.element_size()))
+            self.size += _dock_bytes([like])
+        self._memory = buffer[: self.size]
         self._places = self._views(self._memory)
 
     def _views(self, memory: Tensor) -> list[Tensor]:
         typed = {dtype: memory.view(dtype) for dtype, *_ in self._layouts}
-        return [typed[dtype].as_strided(*layout) for dtype, *layout in self._layouts]
+        start = memory.storage_offset()
+        return [
+            typed[dtype].as_strided(shape, strides, offset + start // dtype.itemsize)
+            for dtype, shape, strides, offset in self._layouts
+        ]
 
     def put(self, tensors: Sequence[Tensor]) -> None:
         if tensors:
@@ -116,8 +125,18 @@ class _Site:
     def __init__(self, key: object, function: Callable[..., Any], fixed: list[bool]) -> None:
         self.key, self.function, self._fixed = key, function, fixed
         self.outputs: list[Tensor] = []
+        self.dock_bytes = 0
         self.forward_graph: Callable[[], None] | None = None
         self._backward_graph: Callable[[], None] | None = None
+
+    def rehearse(self, arguments: Sequence[Tensor]) -> Any:
+        outputs = self.function(*arguments)
+        if not all(type(output) is Tensor and output.layout is torch.strided for output in outputs):
+            raise Unsuitable(NAME, "a block returns something else than plain tensors")
+        self.outputs = [torch.empty_like(t, device="meta").requires_grad_(t.requires_grad) for t in outputs]
+        trained = [argument for argument in arguments if argument.requires_grad]
+        self.dock_bytes = max(map(_dock_bytes, (self._moving(arguments), outputs, trained)))
+        return outputs
 
     def capture_forward(self, arguments: Sequence[Tensor], owner: "Replayer") -> None:
         self._owner = owner
@@ -160,24 +179,27 @@ class _Site:
         assert self._backward_graph is not None
         self._grad_inlet.put(present)
         self._backward_graph()
-        found = iter(self._grad_outlet.take_together())
-        grads = [next(found) if need else None for need in self._needs]
-        return [grad if used else None for grad, used in zip(grads, self._used, strict=True)]
+        # A weight's gradient lives on, and must not keep an activation's alive with it.
+        found = dict(zip(self._trained, [*self._weights.take_together(), *self._activations.take()], strict=True))
+        return [found[at] if at in self._used else None for at in range(len(self._needs))]
 
     def _capture_backward(self, given: list[int]) -> None:
         self._given = given
         self._grad_inlet = self._owner.dock([self.outputs[at] for at in given])
-        self._grad_outlet = self._owner.dock(
-            [like for like, need in zip(self._likes, self._needs, strict=True) if need]
-        )
+        needed = [at for at, need in enumerate(self._needs) if need]
+        weights, activations = ([at for at in needed if self._fixed[at] is own] for own in (True, False))
+        self._trained = weights + activations
+        self._weights = self._owner.dock([self._likes[at] for at in weights])
+        self._activations = self._owner.dock([self._likes[at] for at in activations], self._weights.size)
 
         def body() -> None:
-            inputs, results = [t for t in self._inputs if t.requires_grad], [self._results[at] for at in given]
+            inputs, results = [self._inputs[at] for at in self._trained], [self._results[at] for at in given]
             self._inputs = self._results = []  # Later graphs reuse their memory.
             grads = torch.autograd.grad(results, inputs, self._grad_inlet.take(), allow_unused=True)
-            self._grad_outlet.put([like if grad is None else grad for grad, like in zip(grads, inputs, strict=True)])
-            used = iter(grads)
-            self._used = [need and next(used) is not None for need in self._needs]
+            filled = [like if grad is None else grad for grad, like in zip(grads, inputs, strict=True)]
+            self._weights.put(filled[: len(weights)])
+            self._activations.put(filled[len(weights) :])
+            self._used = {at for at, grad in zip(self._trained, grads, strict=True) if grad is not None}
 
         self._backward_graph = self._owner.capture(body)
 
@@ -208,7 +230,7 @@ class Replayer:
         self._model, self._device = model, device
         self._sites: list[_Site] = []
         self._own: set[int] = set()
-        self._yard: dict[int, Tensor] = {}
+        self._buffer: Tensor | None = None
         self._pool: list[Any] = []
         self._position = self._passes = self._wasted = 0
         self._strayed = False
@@ -216,10 +238,13 @@ class Replayer:
     def close(self) -> None:
         for site in self._sites:
             vars(site).clear()  # A site and its closures refer to each other.
-        self._sites, self._yard, self._pool, self._passes, self._strayed = [], {}, [], 0, False
+        self._sites, self._buffer, self._pool, self._passes, self._strayed = [], None, [], 0, False
 
-    def dock(self, likes: Sequence[Tensor]) -> _Dock:
-        return _Dock(likes, self._yard, self._device)
+    def dock(self, likes: Sequence[Tensor], start: int = 0) -> _Dock:
+        if self._buffer is None:
+            size = max(site.dock_bytes for site in self._sites)
+            self._buffer = torch.empty(size, dtype=torch.uint8, device=self._device)
+        return _Dock(likes, self._buffer[start:])
 
     def capture(self, body: Callable[[], None]) -> Callable[[], None]:
         return _capture(body, self._device, self._pool)
@@ -255,16 +280,9 @@ class Replayer:
             self._start_anew()  # Nothing of this pass is in the pool yet, so it can make room.
         self._position += 1
         if not self._passes:
-            return self._rehearse(_Site(key, function, fixed), arguments)
+            self._sites.append(_Site(key, function, fixed))
+            return self._sites[-1].rehearse(arguments)
         site = self._sites[self._position - 1]
         if site.forward_graph is None:
             site.capture_forward(arguments, self)
         return _Replayed.apply(site, *arguments)
-
-    def _rehearse(self, site: _Site, arguments: Sequence[Tensor]) -> Any:
-        outputs = site.function(*arguments)
-        if not all(type(output) is Tensor and output.layout is torch.strided for output in outputs):
-            raise Unsuitable(NAME, "a block returns something else than plain tensors")
-        site.outputs = [torch.empty_like(t, device="meta").requires_grad_(t.requires_grad) for t in outputs]
-        self._sites.append(site)
-        return outputs
