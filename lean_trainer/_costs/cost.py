@@ -62,7 +62,10 @@ class Cost:
 
     def _floor_bytes(self) -> int:
         """The least that the plan takes even between steps."""
-        return self._standing_bytes() + self._basis.hand_back_bytes
+        basis = self._basis
+        # On the CPU each weight is handed back in the same memory, with the byte that compensation has saved.
+        regained = basis.narrow_gradient_bytes // 2 if self._keeping.compensated and basis.hand_back_bytes else 0
+        return self._standing_bytes() + basis.hand_back_bytes + regained
 
     def _bytes(self) -> int:
         basis, update, passes = self._basis, self._update(), self._passes()

@@ -190,7 +190,9 @@ class Layout:
         passing = [0]
         for part in bucket:
             footprint, packed = self.facts.footprints[part.parameter], part.parameter in self.packed
-            passing.append(max(_share(part, footprint.temporary), part.elements * _PACKING_BYTES * packed))
+            passing.append(
+                max(_share(part, footprint.temporary), (part.elements + 2 * packing.BLOCK) * _PACKING_BYTES * packed)
+            )
             held += part.elements * _WIDENED_BYTES * (part.parameter in self.narrow)
             if part.rows is not None or self._travels(part) or packed:
                 held += _share(part, footprint.movable)  # The first step makes state here and copies it home.
