@@ -238,3 +238,35 @@ def test_a_short_run_compiles_nothing_and_a_long_one_keeps_only_what_measures_fa
     assert "passed over compile: the run is too short" in str(timing(0.5).plan(batch, steps=10))
     assert "passed over compile: it measured" in str(timing(1.1).plan(batch, steps=10_000))
     assert "+ compile" in str(timing(0.5).plan(batch, steps=10_000))
+
+
+def test_compiled_code_that_loses_alone_is_tried_again_in_a_graph(card, quick_compiler, monkeypatch):
+    times = {"": 1.0, "fused": 1.1, "replayed": 0.9, "fused replayed": 0.5}
+    monkeypatch.setattr("lean_trainer._planning.race.time_trial", lambda job, found, batch: times[found.basis.mode])
+    monkeypatch.setattr("lean_trainer._costs.cost.Cost._seconds", lambda cost: times[cost._basis.mode])
+    monkeypatch.setattr("lean_trainer.strategies.compile.Compile._hope", 0.3)
+    monkeypatch.setattr("lean_trainer.strategies.cuda_graph.CudaGraph._could_help", lambda self, cost: True)
+    plan = Trainer(tower(3), optimizer=adamw, exclude=["half", "autocast"]).plan(classes()[0], steps=10_000)
+    assert {strategy.name for strategy in plan.strategies} == {"compile", "cuda_graph"}
+    assert "passed over compile" not in str(plan)
+
+
+def test_a_named_graph_that_does_not_fit_is_dropped(pretend_card, monkeypatch):
+    def no_room(body, device, pool):
+        raise torch.OutOfMemoryError("no room for a pool")
+
+    monkeypatch.setattr("lean_trainer.strategies._replay._capture", no_room)
+    with pytest.warns(UserWarning, match="goes on without cuda_graph: no plan with it fits"):
+        result = compare_on("cpu", tower(3), classes(), ["cuda_graph"], optimizer=sgd, tolerance=EXACT)
+    assert not in_force(result)
+
+
+def test_a_replayed_weights_gradient_keeps_no_activation_alive(card):
+    class Measures(Trainer):
+        def on_before_optimizer_step(self):
+            sizes.append(max(parameter.grad.untyped_storage().nbytes() for parameter in self.model.parameters()))
+
+    sizes, batches = [], classes(rows=4096, count=4)
+    result = Measures(tower(3), strategies=["cuda_graph"], exclude=["half", "autocast"]).fit(batches)
+    assert "cuda_graph" in in_force(result)
+    assert max(sizes) < 4096 * 16 * 4

@@ -204,3 +204,19 @@ def test_too_little_host_memory_is_refused_before_training(pretend_card, monkeyp
     with pytest.raises(BudgetError, match=r"lacks host memory: the leanest plan needs .* is available"):
         Trainer(model, int(1.5 * size), fidelity="exact").fit(values(4, 256))
     torch.testing.assert_close(model.state_dict(), start.state_dict(), rtol=0, atol=0)
+
+
+def test_the_checks_of_recomputed_pieces_are_not_taken_for_other_code(card, caplog):
+    with caplog.at_level("DEBUG", "lean_trainer"):
+        compare_on(card, *language(), ["checkpointing", "microbatch"], optimizer=sgd)
+    assert caplog.text.count("planning:") == 1
+
+
+def test_blocks_are_cut_finer_where_their_inputs_can_wait_on_the_host(pretend_card):
+    def minimum(exclude):
+        model = nn.Sequential(*(nn.Sequential(*(Residual(64) for _ in range(4))) for _ in range(8)))
+        with pytest.raises(BudgetError) as refusal:
+            Trainer(model, "2kB", fidelity="exact", exclude=["microbatch", *exclude]).plan(values(2048, 64)[0])
+        return refusal.value.minimum_bytes
+
+    assert minimum([]) < 0.75 * minimum(["offload_activations"])

@@ -1,0 +1,45 @@
+"""How does the time of planning grow with a model's depth? Runs on the card if there is one."""
+
+import argparse
+import sys
+import time
+from pathlib import Path
+
+import torch
+from table import markdown
+from transformers import LlamaConfig, LlamaForCausalLM
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
+
+from lean_trainer import Trainer
+
+#: The share of the plain step's peak that each plan gets. A card's context comes on top.
+SHARE, CONTEXT = 0.3, 10**9
+
+
+def plan(blocks: int, width: int, length: int) -> list[str]:
+    torch.manual_seed(0)
+    sizes = {"hidden_size": width, "intermediate_size": 4 * width, "num_attention_heads": 4, "vocab_size": 512}
+    model = LlamaForCausalLM(LlamaConfig(**sizes, num_hidden_layers=blocks, use_cache=False))
+    ids = torch.randint(512, (16, length))
+    batch = {"input_ids": ids, "labels": ids}
+    plain = Trainer(model, fidelity="exact").plan(batch).predicted_bytes
+    trainer = Trainer(model, int(SHARE * plain) + CONTEXT * torch.cuda.is_available(), fidelity="standard")
+    start = time.perf_counter()
+    found = trainer.plan(batch)
+    seconds = time.perf_counter() - start
+    return [str(blocks), f"{seconds:.1f} s", f"{seconds / blocks:.2f} s", ", ".join(s.name for s in found.strategies)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--blocks", type=int, nargs="+", default=[8, 80])
+    arguments = parser.parse_args()
+    width, length = (512, 1024) if torch.cuda.is_available() else (64, 64)
+    plan(2, width, length)  # Imports and the machine's rates are paid for once a process.
+    lines = [plan(blocks, width, length) for blocks in arguments.blocks]
+    print(markdown(["Blocks", "Planning", "For each block", "Plan"], lines))
+
+
+if __name__ == "__main__":
+    main()
