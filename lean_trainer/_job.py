@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lean_trainer import _torch
 from lean_trainer._cutter import Cutter
 from lean_trainer._inventory import GENERATORS
 from lean_trainer._losses.tally import Weighting
@@ -174,7 +175,12 @@ class Job:
     def optimizer_facts(self, replacement: Replacement | None = None) -> probe.OptimizerFacts:
         optimizer = self.optimizer(replacement)
         known = self._facts.get(replacement)
-        if known is None or not all(parameter in known.footprints for parameter in parameters_of(optimizer)):
+        outdated = known is not None and known.additions != _torch.step_additions(optimizer)
+        if (
+            known is None
+            or outdated
+            or not all(parameter in known.footprints for parameter in parameters_of(optimizer))
+        ):
             self.weights.include(parameters_of(optimizer))
             tables = (m for m in self.weights.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
             sparse = {table.weight for table in tables if table.sparse}

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from lean_trainer import _torch
 from lean_trainer._audit import Audit, OtherCode
 from lean_trainer._batches import Size
 from lean_trainer._errors import BudgetError, DoubleBackward, Unsuitable, summary
@@ -140,6 +141,10 @@ class Runner:
             leaner = Leaner(int(_LEANER ** (1 + retries) * steady), None if retries else plan.fidelity)
             return _Need("the step ran out of memory", leaner)
         self._repertoires.clear()
+        # Such a strategy would notice the next change only in the backward pass, which is too late for a retry.
+        rigid = [strategy.name for strategy in plan.strategies if strategy._rigid and not strategy._idle]
+        if isinstance(error, OtherCode) and rigid and not plan._retryable:
+            error = Unsuitable(rigid[0], "the step's code changes, and its update begins inside backward")
         if isinstance(error, OtherCode):
             return _Need(str(error), preferred=plan)
         if isinstance(error, Unsuitable):
@@ -164,7 +169,8 @@ class Runner:
         inventory = self._inventory()
         groups = [group["params"] for optimizer in self._job.optimizers()[:1] for group in optimizer.param_groups]
         trainable = tuple(p.requires_grad for parameters in (inventory.parameters, *groups) for p in parameters)
-        kind = size.kind, trainable, tuple(map(len, groups)), tuple(module.training for module in inventory.modules)
+        modes = tuple(module.training for module in inventory.modules)
+        kind = size.kind, trainable, tuple(map(len, groups)), modes, _torch.step_additions(self._job.optimizer())
         return self._repertoires.setdefault(kind, Repertoire())
 
     def _entry_for(self, batches: Sequence[Any], size: Size, need: _Need) -> Entry:

@@ -63,6 +63,7 @@ class Step:
         self._parameters = job.trainable()
         self._everything = job.weights.parameters()
         self._uploads: Uploads | None = None
+        self._looked_ahead = False
         self.scale: LossScale | None = None
         if setup._initial_scale is not None:
             self.scale = (not setup.trial and job.loss_scale) or LossScale(setup._initial_scale)
@@ -117,7 +118,7 @@ class Step:
             self._uploads = self.passes.forward.uploads = Uploads(job.device, size) if size else None
 
     def _wait_for(self, figures: Readback) -> dict[Any, float]:
-        upcoming = self.look_ahead()
+        upcoming, self._looked_ahead = self.look_ahead(), True
         if upcoming and self._uploads:
             self._uploads.send(upcoming[0])
         return figures.wait()  # Waits for the device.
@@ -128,16 +129,18 @@ class Step:
         return bool(lost)
 
     def _update_after_backward(self, batches: Sequence[Any], past: Snapshot) -> Outcome:
+        self._looked_ahead = False
         try:
             return self._gather_and_update(batches, past)
         except MustWait:
             self._job.findings.reads_counts = True
-        later = Snapshot((), HOST)  # The loader may have drawn for the next batch.
+        # The loader may have drawn for the next batch.
+        later = Snapshot((), HOST) if self._looked_ahead and self._job.device != HOST else None
         gradients.clear(self._everything)
         past.restore()
         self.updater.begin(self._job.updates)
         outcome = self._gather_and_update(batches, past)
-        if self._job.device != HOST:
+        if later:
             later.restore()
         return outcome
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 __all__ = ["BatchNorm", "NormWithStatistics", "TorchDispatchMode"]
@@ -15,6 +16,7 @@ BatchNorm = nn.modules.batchnorm._BatchNorm
 NormWithStatistics = nn.modules.batchnorm._NormBase
 ORDINARY = (Tensor, nn.Parameter)
 STEP_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+_GLOBAL_STEP_HOOKS = (_global_optimizer_pre_hooks, _global_optimizer_post_hooks)
 MODULE_REGISTRIES = ("_parameters", "_buffers", "_modules")
 HOOK_REGISTRIES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
@@ -106,9 +108,17 @@ def add_to_all(tensors: list[Tensor], number: int) -> None:
 
 def takes_a_gate(optimizer: torch.optim.Optimizer) -> bool:
     """Whether `step` reads `grad_scale` and `found_inf` on the device, as it does for `GradScaler`."""
-    own = type(optimizer).step.__module__.startswith("torch.optim.")
-    fused = all(group.get("fused") for group in optimizer.param_groups)
-    return own and fused and getattr(optimizer, "_step_supports_amp_scaling", False)
+    # SGD does too, but a first step that it skips leaves its momentum uninitialised.
+    own = type(optimizer).step is torch.optim.Adam.step
+    return own and all(group.get("fused") for group in optimizer.param_groups)
+
+
+def step_additions(optimizer: torch.optim.Optimizer) -> tuple[bool, bool]:
+    """Whether `step` has hooks of its own, and whether global hooks or a wrapper expect it to be called."""
+    hooked = any(getattr(optimizer, name, None) for name in STEP_HOOKS)
+    own = vars(optimizer).get("step")
+    home = getattr(getattr(own, "__code__", None), "co_filename", None)
+    return hooked, any(_GLOBAL_STEP_HOOKS) or (own is not None and home != torch.optim.lr_scheduler.__file__)
 
 
 def only_records_statistics(module: nn.Module) -> bool:
@@ -162,6 +172,8 @@ def strict_compilation(*, generalise: bool) -> Iterator[None]:
     # Recomputed draws must come from the default generator, which is the one that a retry winds back.
     with (
         tracing.patch(skip_nnmodule_hook_guards=False, automatic_dynamic_shapes=generalise),
+        # torch 2.11 would otherwise miss a weight that has been unfrozen or cast.
+        tracing.patch(skip_tensor_guards_with_matching_dict_tags=False, use_recursive_dict_tags_for_guards=False),
         lowering.patch(force_non_lazy_backward_lowering=True, graphsafe_rng_functionalization=False),
     ):
         yield

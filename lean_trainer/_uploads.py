@@ -11,17 +11,27 @@ from lean_trainer._memory import link
 #: A smaller batch arrives at once anyway, and a larger share of the budget is better spent on activations.
 _SMALLEST, _LARGEST_SHARE = 1 << 20, 0.04
 _ALIGNMENT = 512
+_SAMPLES = 1024
 
 
 def _cargo(batch: Any) -> list[Tensor]:
     leaves: list[Any] = []
     _batches.map_leaves(leaves.append, batch)
-    plain = (t for t in leaves if type(t) is Tensor and t.layout is torch.strided and not t.is_nested)
+    plain = (
+        t for t in leaves if type(t) is Tensor and t.layout is torch.strided and not t.is_nested and not t.is_conj()
+    )
     return list(dict.fromkeys(t for t in plain if t.is_cpu and t.is_contiguous() and not t.requires_grad))
 
 
 def _padded(tensor: Tensor) -> int:
     return -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
+
+
+def _stamp(tensor: Tensor) -> object:
+    """A write through NumPy or `.data` leaves the version as it is, so some of the bytes are compared too."""
+    with _torch.unobserved():
+        content = tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+        return _torch.version(tensor), tensor.data_ptr(), content[:: len(content) // _SAMPLES | 1].tolist()
 
 
 def landing_bytes(batch: Any, device: torch.device, room: int) -> int:
@@ -35,7 +45,7 @@ class Uploads:
 
     def __init__(self, device: torch.device, size: int) -> None:
         self._memory = torch.empty(size, dtype=torch.uint8, device=device)
-        self._landed: dict[Tensor, tuple[Tensor, int]] = {}
+        self._landed: dict[Tensor, tuple[Tensor, object]] = {}
         self._link = link.link_of(device, "batches")
         self._sent: Any = None
         self._read = self._link.mark(self._link.main)
@@ -45,7 +55,7 @@ class Uploads:
         for tensor in _cargo(batch):
             if offset + _padded(tensor) <= len(self._memory):
                 place = self._memory[offset : offset + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
-                self._landed[tensor] = place, _torch.version(tensor)
+                self._landed[tensor] = place, _stamp(tensor)
                 offset += _padded(tensor)
         pairs = [(place, tensor) for tensor, (place, _) in self._landed.items()]
         self._sent = self._link.copy(self._link.inbound, pairs, after=self._read)
@@ -56,8 +66,8 @@ class Uploads:
             return batch
 
         def landed(leaf: Any) -> Any:
-            place, version = self._landed.get(leaf, (None, 0)) if isinstance(leaf, Tensor) else (None, 0)
-            return place.clone() if place is not None and version == _torch.version(leaf) else leaf
+            place, stamp = self._landed.get(leaf, (None, 0)) if isinstance(leaf, Tensor) else (None, 0)
+            return place.clone() if place is not None and stamp == _stamp(leaf) else leaf
 
         self._link.main.wait_event(self._sent)
         batch = _batches.map_leaves(landed, batch)

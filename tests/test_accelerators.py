@@ -270,3 +270,60 @@ def test_a_replayed_weights_gradient_keeps_no_activation_alive(card):
     result = Measures(tower(3), strategies=["cuda_graph"], exclude=["half", "autocast"]).fit(batches)
     assert "cuda_graph" in in_force(result)
     assert max(sizes) < 4096 * 16 * 4
+
+
+@pytest.mark.parametrize("strategy", ["compile", "cuda_graph"])
+def test_a_layer_that_is_unfrozen_inside_compiled_code_trains(card, quick_compiler, strategy):
+    class Unfreezes(Callback):
+        def on_step_end(self, trainer):
+            model[0].requires_grad_(trainer.state.step >= 3)
+
+    model = nn.Sequential(nn.Linear(8, 32), nn.GELU(), nn.Linear(32, 16), nn.Tanh(), nn.Linear(16, 4))
+    before = model[0].requires_grad_(False).weight.detach().clone()
+    trainer = Trainer(model, strategies=[strategy], exclude=["half", "autocast"], callbacks=[Unfreezes()])
+    assert strategy in in_force(trainer.fit(classes(count=6)))
+    assert not torch.equal(model[0].weight.cpu(), before)
+
+
+class Branched(nn.Module):
+    """Its blocks and a last one beside the head give extra terms, which count only when the batch says so."""
+
+    class Block(Residual):
+        def forward(self, x):
+            return super().forward(x), x.tanh().square().mean(1)
+
+    def __init__(self, term):
+        super().__init__()
+        self.stem, self.head, self.term = nn.Linear(8, 16), nn.Linear(16, 4), term
+        self.blocks = nn.ModuleList(self.Block(16) for _ in range(4))
+
+    def loss(self, batch):
+        x, extras = self.stem(batch[0]), []
+        for block in self.blocks[:-1]:
+            x, extra = block(x)
+            extras.append(extra)
+        extras.append(self.blocks[-1](x)[0].square())
+        loss = F.cross_entropy(self.head(x), batch[1])
+        return loss + extras[self.term].mean() if batch[2] else loss
+
+
+@pytest.mark.parametrize(("term", "others"), [(-1, []), (1, []), (1, ["step_in_backward"])])
+def test_a_term_that_joins_the_loss_after_the_capture(card, term, others):
+    batches = [(*batch, torch.tensor(step % 4 == 3)) for step, batch in enumerate(classes(count=9))]
+    strategies = ["cuda_graph", *others]
+    result = compare_on(card, Branched(term), batches, strategies, loss=Branched.loss, optimizer=sgd, tolerance=EXACT)
+    assert ("cuda_graph" in in_force(result)) == (term == -1)
+
+
+@pytest.mark.parametrize("flatten", [lambda x: x.view(len(x), -1), lambda x: x.flatten(1)], ids=["view", "flatten"])
+def test_a_write_through_another_shape_is_not_lost_to_the_channels_last(card, flatten):
+    class Erases(nn.Sequential):
+        def forward(self, x):
+            x = self[0](x)
+            flatten(x)[:, ::2] = 0
+            return self[1](x).flatten(1)
+
+    model = Erases(nn.Conv2d(3, 8, 3), nn.Conv2d(8, 4, 6))
+    batches = [(torch.randn(8, 3, 8, 8), torch.randint(4, (8,))) for _ in range(3)]
+    with pytest.warns(UserWarning, match="goes on without channels_last"):
+        compare_on(card, model, batches, ["channels_last"], optimizer=sgd, tolerance=EXACT)

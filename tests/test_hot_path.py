@@ -163,6 +163,20 @@ def test_a_hook_that_changes_the_data_is_obeyed_by_the_very_next_batch(card):
     assert Curriculum(tower(1), fidelity="exact").fit(DataLoader(data, 8)).losses[1] == 0
 
 
+def test_a_batch_that_a_hook_refills_through_numpy_is_not_stale(card):
+    class Refills(Trainer):
+        def compute_loss(self, batch):
+            return {"loss": default_loss(self.model, batch), "first": batch[0][0, 0]}
+
+        def on_step_end(self):
+            seen.append(self.state.metrics["first"])
+            x.numpy()[:] = self.state.step
+
+    seen, x = [], torch.zeros(1 << 15, 8)
+    Refills(tower(1), optimizer=fused, fidelity="exact").fit([(x, torch.zeros(len(x)).long())] * 4)
+    assert seen == [0, 1, 2, 3]
+
+
 def test_large_batches_that_are_sent_ahead_arrive_in_order(card):
     batches = [(x.pin_memory() if card.type == "cuda" else x, y) for x, y in classes(1 << 15, count=4)]
     compare_on(

@@ -208,7 +208,7 @@ def test_too_little_host_memory_is_refused_before_training(pretend_card, monkeyp
 
 def test_the_checks_of_recomputed_pieces_are_not_taken_for_other_code(card, caplog):
     with caplog.at_level("DEBUG", "lean_trainer"):
-        compare_on(card, *language(), ["checkpointing", "microbatch"], optimizer=sgd)
+        compare_on(card, tower(), classes(count=4), ["checkpointing", "microbatch"], optimizer=sgd)
     assert caplog.text.count("planning:") == 1
 
 

@@ -128,7 +128,7 @@ def adam(
     constants = 0 if master is None else 8 * master.element_size(), bool(scales), packing.BLOCK if scales else _ELEMENTS
     grid, addresses = (-(-count // _ELEMENTS), 1, 1), [tensor.data_ptr() for tensor in tensors]
     # Triton builds a kernel for each of these facts, and finding it again takes longer than the launch.
-    facts = weight.device, *(tensor.dtype for tensor in tensors), constants, count == 1, count >> 31, count % 16 == 0
+    facts = weight.device, *((t.dtype, t.is_cuda) for t in tensors), constants, count == 1, count >> 31, count % 16 == 0
     key = facts, tuple(address % 16 == 0 for address in addresses)
     if (built := _built.get(key)) is not None:
         built[grid](*addresses, *numbers, *constants)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lean_trainer import _kernels, _torch
-from lean_trainer._memory.host import pinned_like
+from lean_trainer._memory.host import dense_strides, pinned_like
 from lean_trainer._optim import packing
 from lean_trainer._optim.layout import Layout, Part
 from lean_trainer._optim.streaming import Cargo, Conveyor
@@ -55,6 +55,13 @@ class FusedAdam(Updater):
         self._stepped: list[Tensor] = []
         #: For each parameter, the tensor that counts its steps, that tensor's version, and the count.
         self._counts: dict[Tensor, tuple[Tensor, int, int]] = {}
+        self._strides = {
+            p: torch.empty(p.shape, device="meta").stride() if p in self.layout.packed else dense_strides(p)
+            for p in self.layout.parameters
+            if p not in self.layout.away
+        }
+        for parameter in self._strides:
+            self._restore_order(parameter)
         super()._reserve()
 
     def begin(self, turn: int) -> None:
@@ -66,15 +73,25 @@ class FusedAdam(Updater):
             count, known = self._optimizer.state[parameter]["step"], self._counts.get(parameter)
             if known is None or known[0] is not count or known[1] != _torch.version(count):
                 self._counts[parameter] = count, _torch.version(count), int(count)  # May wait for the device.
-                self._match_strides(parameter)
+                self._restore_order(parameter)
+                self._conform(parameter)
         super().begin(turn)
 
-    def _match_strides(self, parameter: Tensor) -> None:
-        """State that the user has loaded may lie in another order than its weight."""
-        state, weight = self._optimizer.state[parameter], self._weights.away.get(parameter, parameter.data)
+    def _conform(self, parameter: Tensor) -> None:
+        """`load_state_dict` gives state the order that it was saved in, and its weight's format and place."""
+        state, packed = self._optimizer.state[parameter], parameter in self.layout.packed
+        weight, dtype = self._weights.away.get(parameter, parameter.data), torch.uint8 if packed else torch.float32
         for key in _MOMENTS:
-            if state[key].stride() != weight.stride():
-                state[key] = self._zeros(parameter, state[key].dtype).copy_(state[key])
+            if (state[key].stride(), state[key].dtype) != (weight.stride(), dtype):
+                state[key] = self._zeros(parameter, dtype).copy_(state[key])
+            if packed:
+                state[packing.scales_key(key)] = state[packing.scales_key(key)].to(self._device, torch.float32)
+
+    def _restore_order(self, parameter: Tensor) -> None:
+        """The kernel walks memory flatly, and a hook may have assigned a weight in another order."""
+        strides = self._strides.get(parameter)
+        if strides is not None and parameter.stride() != strides:
+            parameter.data = parameter.new_empty_strided(parameter.shape, strides).copy_(parameter.data)
 
     def _zeros(self, parameter: Tensor, dtype: torch.dtype) -> Tensor:
         like = self._weights.away.get(parameter, parameter.data)
@@ -122,11 +139,12 @@ class FusedAdam(Updater):
             self._lagged -= size
 
     def _launches(self, parts: list[Part], staged: Cargo, factor: Factor) -> list[Callable[[], None]]:
-        gate = factor if isinstance(factor, Tensor) else torch.full((), factor, device=self._device)
+        gate = factor.to(self._device) if isinstance(factor, Tensor) else torch.full((), factor, device=self._device)
         launches: list[Callable[[], None]] = []
         for part in parts:
             parameter = part.parameter
             state = self._optimizer.state[parameter]
+            self._restore_order(parameter)
             weight, master, grad = self._tensors(part, staged)
             if grad.stride() != weight.stride():
                 grad = torch.empty_like(weight, dtype=grad.dtype).copy_(grad)

@@ -61,6 +61,8 @@ class OptimizerFacts:
     #: Why the measurement failed, if it did. The figures are then Adam's.
     failure: Exception | None = None
     plain_adam: bool = False
+    #: Whether `step` had hooks, and a wrapper, when it was measured.
+    additions: tuple[bool, bool] = (False, False)
 
     def has_kernel(self, device: torch.device) -> bool:
         return self.plain_adam and self.elementwise and _kernels.usable(device)
@@ -73,6 +75,7 @@ def measure(optimizer: Optimizer, device: torch.device, sparse: Collection[Tenso
         needs_closure=closure is not None and closure.default is inspect.Parameter.empty,
         needs_graph=isinstance(optimizer, torch_optimizer.Adahessian),
         plain_adam=_is_plain_adam(optimizer),
+        additions=_torch.step_additions(optimizer),
     )
     # A line search keeps a history that no short probe would fill.
     copies = 2 * optimizer.param_groups[0].get("history_size", 0) + 2
@@ -100,6 +103,7 @@ def _is_plain_adam(optimizer: Optimizer) -> bool:
     groups, parameters = optimizer.param_groups, parameters_of(optimizer)
     return (
         type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
+        and not any(_torch.step_additions(optimizer))
         and not any(group["amsgrad"] or group["maximize"] or group["differentiable"] for group in groups)
         and all(
             type(p) is nn.Parameter and full_dtype(p.dtype) is torch.float32 and p.stride() == dense_strides(p)
@@ -139,7 +143,7 @@ def _measure(facts: OptimizerFacts, arguments: tuple[Any, ...]) -> None:
     for step in range(steps):
         together.step(list(together.real), step, _Recorder(()))
     same = all(map(torch.allclose, stepped_apart, together.real))
-    hooked = any(getattr(arguments[0], name, None) for name in _torch.STEP_HOOKS)
+    hooked, _ = facts.additions
     facts.footprints = footprints
     facts.separable = same and not (has_counters or hooked or facts.needs_graph)
     facts.elementwise = facts.separable and not any(recorder.reduces for recorder in recorders)

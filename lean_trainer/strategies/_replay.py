@@ -127,7 +127,7 @@ class _Site:
         self.outputs: list[Tensor] = []
         self.dock_bytes = 0
         self.forward_graph: Callable[[], None] | None = None
-        self._backward_graph: Callable[[], None] | None = None
+        self.backward_graph: Callable[[], None] | None = None
 
     def rehearse(self, arguments: Sequence[Tensor]) -> Any:
         outputs = self.function(*arguments)
@@ -157,7 +157,7 @@ class _Site:
                 raise Unsuitable(NAME, "a block changes its input in place")
             self._outlet.put(self._results)
 
-        self.forward_graph = owner.capture(body)
+        self.forward_graph = owner.capture(self, body)
 
     def _moving(self, arguments: Sequence[Tensor]) -> list[Tensor]:
         """The memory under each, gaps and all, since compiled code expects the strides that it was made for."""
@@ -172,13 +172,13 @@ class _Site:
     def backward(self, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
         given = [at for at, grad in enumerate(grads) if grad is not None]
         present: Any = [grads[at] for at in given]
-        if self._backward_graph is None:
+        if self.backward_graph is None:
             self._capture_backward(given)
         if given != self._given:
             raise Unsuitable(NAME, "other outputs of a block get a gradient than at its capture")
-        assert self._backward_graph is not None
+        assert self.backward_graph is not None
         self._grad_inlet.put(present)
-        self._backward_graph()
+        self.backward_graph()
         # A weight's gradient lives on, and must not keep an activation's alive with it.
         found = dict(zip(self._trained, [*self._weights.take_together(), *self._activations.take()], strict=True))
         return [found[at] if at in self._used else None for at in range(len(self._needs))]
@@ -201,7 +201,7 @@ class _Site:
             self._activations.put(filled[len(weights) :])
             self._used = {at for at, grad in zip(self._trained, grads, strict=True) if grad is not None}
 
-        self._backward_graph = self._owner.capture(body)
+        self.backward_graph = self._owner.capture(self, body)
 
 
 class _Replayed(torch.autograd.Function):
@@ -246,8 +246,10 @@ class Replayer:
             self._buffer = torch.empty(size, dtype=torch.uint8, device=self._device)
         return _Dock(likes, self._buffer[start:])
 
-    def capture(self, body: Callable[[], None]) -> Callable[[], None]:
-        return _capture(body, self._device, self._pool)
+    def capture(self, site: _Site, body: Callable[[], None]) -> Callable[[], None]:
+        """A graph that runs before older ones must not take the memory in which their saved tensors wait."""
+        late = any(earlier.backward_graph for earlier in self._sites[: self._sites.index(site)])
+        return _capture(body, self._device, [] if late else self._pool)
 
     @contextmanager
     def forward_pass(self) -> Iterator[None]:

@@ -117,6 +117,10 @@ class WeightStream(TorchFunctionMode):
         self._lent.clear()
         self.shares.clear()
 
+    def settle(self) -> None:
+        """Waits until no copy reads the host's weights any more."""
+        self._link.mark(self._link.inbound).synchronize()
+
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         given = tensors_in((*args, *kwargs.values()) if kwargs else args)

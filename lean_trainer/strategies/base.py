@@ -100,6 +100,8 @@ class Strategy:
     _permanent: ClassVar[bool] = False
     #: True for what is there for speed: it is tried on top of a plan that fits, and kept if it measures faster.
     _accelerates: ClassVar[bool] = False
+    #: True for what needs the same backward pass in every step.
+    _rigid: ClassVar[bool] = False
     #: True for what keeps the weights in the format that it computes in.
     _narrows: ClassVar[bool] = False
     #: True for what is searched only when nothing fits without it.

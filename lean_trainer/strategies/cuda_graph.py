@@ -24,6 +24,7 @@ class CudaGraph(Tracing):
 
     name = NAME
     order = 26
+    _rigid = True
     conflicts = {
         "offload_activations": "a graph keeps its own saved tensors",
         "offload_weights": "a graph reads each weight from a fixed address",

@@ -116,4 +116,5 @@ def _from_a_hook(access: _Access, module: nn.Module, forward: Callable[..., Any]
         with torch.no_grad(), access.stream.forward_pass():
             return forward(*args, **kwargs)
     finally:
+        access.stream.settle()  # The hook may go on to write to the weights.
         access.weights.reveal()
