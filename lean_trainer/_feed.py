@@ -16,10 +16,11 @@ class Feed:
         epochs: int | None,
         steps: int | None,
         watch: Callable[[], AbstractContextManager[Any]],
+        a_step_later: Callable[[], AbstractContextManager[Any]],
     ) -> None:
         self._loader = loader
         self._accumulate = accumulate
-        self._watch = watch
+        self._watch, self._a_step_later = watch, a_step_later
         self._batches: Any = None
         self._ahead: list[Any] | Exception | None = None
         self._epochs = self._in_epoch = 0
@@ -79,7 +80,8 @@ class Feed:
         early = isinstance(loader, DataLoader) and (loader.num_workers > 0 or not self.hooked)
         if early and self._ahead is None and self.served != self._steps:
             try:
-                self._ahead = self._fetch()
+                with self._a_step_later():
+                    self._ahead = self._fetch()
             except Exception as error:  # It belongs to the next step.
                 self._ahead = error
         return self._ahead if isinstance(self._ahead, list) else []

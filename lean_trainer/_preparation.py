@@ -9,6 +9,7 @@ from lean_trainer._optim import placement
 from lean_trainer._optim.fused import FusedAdam, kernels_work
 from lean_trainer._optim.layout import Layout
 from lean_trainer._optim.lending import Lender
+from lean_trainer._optim.portable import make_portable
 from lean_trainer._optim.rehearsal import Rehearsal
 from lean_trainer._step import Step
 from lean_trainer.strategies.base import Strategy
@@ -27,6 +28,8 @@ def prepared(job: Job, strategies: Iterable[Strategy], *, grain: int, trial: boo
         layout = lay_out()
         if layout.fused and not kernels_work(layout, job.device):
             layout = lay_out()
+        if layout.packed and not trial:
+            make_portable(optimizer)
         placement.make_room(optimizer, layout, trial=trial)
         # A trial leaves the master bits on the host and as wide as they are, since it must lose none.
         near = () if trial else set(layout.parameters) - layout.offloaded

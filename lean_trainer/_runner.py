@@ -208,7 +208,7 @@ class Runner:
         return entry
 
     def _put_in_force(self, entry: Entry) -> Step:
-        if self._in_force is None or self._in_force[0] is not entry:
+        if self._in_force is None or self._in_force[0] is not entry or self._in_force[1].updater.reloaded:
             self.close()
             plan = self.plan = entry.plan
             step = self._stack.enter_context(prepared(self._job, plan.strategies, grain=plan._grain, trial=False))

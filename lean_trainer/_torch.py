@@ -113,9 +113,13 @@ def takes_a_gate(optimizer: torch.optim.Optimizer) -> bool:
     return own and all(group.get("fused") for group in optimizer.param_groups)
 
 
+def step_hooks(optimizer: torch.optim.Optimizer) -> list[Any]:
+    return [hook for name in STEP_HOOKS for hook in getattr(optimizer, name, {}).values()]
+
+
 def step_additions(optimizer: torch.optim.Optimizer) -> tuple[bool, bool]:
     """Whether `step` has hooks of its own, and whether global hooks or a wrapper expect it to be called."""
-    hooked = any(getattr(optimizer, name, None) for name in STEP_HOOKS)
+    hooked = any(not getattr(hook, "__module__", "").startswith("lean_trainer.") for hook in step_hooks(optimizer))
     own = vars(optimizer).get("step")
     home = getattr(getattr(own, "__code__", None), "co_filename", None)
     return hooked, any(_GLOBAL_STEP_HOOKS) or (own is not None and home != torch.optim.lr_scheduler.__file__)

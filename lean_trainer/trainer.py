@@ -5,7 +5,7 @@ import functools
 import itertools
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -168,9 +168,11 @@ class Trainer:
         epochs = 1 if epochs is None and steps is None else epochs
         job, losses = self.__job, list[float]()
         self.__stopping, self.__bad_steps = False, 0
-        feed = Feed(
-            loader, job.accumulate, epochs, steps, lambda: job.meter.watch(enforce=False, familiar=runner.familiar)
-        )
+
+        def fetching() -> AbstractContextManager[Any]:
+            return job.meter.watch(enforce=False, familiar=runner.familiar)
+
+        feed = Feed(loader, job.accumulate, epochs, steps, fetching, self.__a_step_later)
         progress = Progress(feed.total)
         runner = Runner(job, self.__planner, feed, plan, functools.partial(self.__announce, progress))
 
@@ -271,6 +273,15 @@ class Trainer:
         self.__connect_gradient_hook()
         with session(self.__job, training=False), self.__objective.for_now(batch):
             yield self.__with_loss_note(self.__planner.plan([batch], wishes))
+
+    @contextmanager
+    def __a_step_later(self) -> Iterator[None]:
+        """A batch that is fetched early may follow a curriculum by the step."""
+        self.state.step += 1
+        try:
+            yield
+        finally:
+            self.state.step -= 1
 
     def __fire(self, hook: str) -> None:
         getattr(self, hook)()

@@ -315,7 +315,11 @@ def test_a_term_that_joins_the_loss_after_the_capture(card, term, others):
     assert ("cuda_graph" in in_force(result)) == (term == -1)
 
 
-@pytest.mark.parametrize("flatten", [lambda x: x.view(len(x), -1), lambda x: x.flatten(1)], ids=["view", "flatten"])
+@pytest.mark.parametrize(
+    "flatten",
+    [lambda x: x.view(len(x), -1), lambda x: x.flatten(1), lambda x: x.as_strided((len(x), 288), (288, 1))],
+    ids=["view", "flatten", "strides"],
+)
 def test_a_write_through_another_shape_is_not_lost_to_the_channels_last(card, flatten):
     class Erases(nn.Sequential):
         def forward(self, x):

@@ -4,11 +4,23 @@ import copy
 
 import pytest
 import torch
-from support import TOLERANCE, adamw, assert_same_bits, compare, compare_on, drift, flat, plain_loop, sgd, values
+from support import (
+    TOLERANCE,
+    adamw,
+    assert_same_bits,
+    compare,
+    compare_on,
+    drift,
+    flat,
+    plain_loop,
+    sgd,
+    values,
+)
 from torch import nn
 
 from lean_trainer import Trainer
 from lean_trainer._optim import packing
+from lean_trainer.callbacks import Callback
 from lean_trainer.strategies import Half
 
 
@@ -93,3 +105,28 @@ def test_state_is_packed_unpacked_and_reloaded_between_fits(each_device):
         assert (optimizer.state[model[0].weight]["exp_avg"].dtype is torch.uint8) == packed
         optimizer.load_state_dict(optimizer.state_dict())
     assert drift(model, reference, start) < TOLERANCE["compressed"]
+
+
+@pytest.mark.parametrize("handoff", ["state_dict", "same optimizer"])
+def test_a_plain_loop_goes_on_from_packed_state(handoff):
+    def go_on(model, optimizer):
+        if handoff == "state_dict":
+            saved, optimizer = optimizer.state_dict(), adamw(model.parameters())
+            optimizer.load_state_dict(saved)
+        plain_loop(model, batches, optimizer=lambda parameters: optimizer)
+        return model
+
+    start, batches = flat(), values()
+    trainers = [Trainer(copy.deepcopy(start), optimizer=adamw, strategies=names) for names in (["state_8bit"], [])]
+    for trainer in trainers:
+        trainer.fit(batches)
+    assert drift(*(go_on(trainer.model, trainer.optimizer) for trainer in trainers), start) < 0.05
+
+
+@pytest.mark.parametrize("strategy", ["state_8bit", "half"])
+def test_a_hook_saves_and_loads_the_optimizer(card, strategy):
+    class Reloads(Callback):
+        def on_step_end(self, trainer):
+            trainer.optimizer.load_state_dict(copy.deepcopy(trainer.optimizer.state_dict()))
+
+    compare_on(card, flat(), values(count=4), [strategy], callbacks=[Reloads()])

@@ -21,7 +21,7 @@ from support import (
     tower,
     values,
 )
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, default_collate
 
 from lean_trainer import Trainer
 from lean_trainer.callbacks import Callback
@@ -163,6 +163,16 @@ def test_a_hook_that_changes_the_data_is_obeyed_by_the_very_next_batch(card):
     assert Curriculum(tower(1), fidelity="exact").fit(DataLoader(data, 8)).losses[1] == 0
 
 
+def test_a_batch_that_is_fetched_early_sees_the_step_that_it_is_for(card):
+    def collate(samples):
+        seen.append(trainer.state.step)
+        return default_collate(samples)
+
+    seen, trainer = [], Trainer(tower(1), optimizer=fused, fidelity="exact")
+    trainer.fit(DataLoader(Noisy(), 8, collate_fn=collate))
+    assert seen == [0, 1, 2, 3, 4]
+
+
 def test_a_batch_that_a_hook_refills_through_numpy_is_not_stale(card):
     class Refills(Trainer):
         def compute_loss(self, batch):
@@ -197,3 +207,8 @@ def test_the_price_list_shows_what_more_memory_and_fewer_bits_would_buy():
     assert "does not fit" in str(plan)
     assert plan == trainer.plan(batch)
     assert len({price.budget for price in trainer.plan(batch, prices=True).prices}) > 3
+
+
+def test_the_price_list_offers_no_fidelity_that_a_required_strategy_rules_out():
+    plan = Trainer(tower(3, 64), "30MB", strategies=["state_8bit"]).plan(classes()[0], prices=[])
+    assert {price.fidelity: price.speed for price in plan.prices} == {"exact": None, "standard": None, "compressed": 1}

@@ -12,6 +12,7 @@ from support import (
     adamw,
     classes,
     compare_on,
+    default_loss,
     drift,
     flat,
     in_force,
@@ -22,6 +23,7 @@ from support import (
     values,
 )
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from lean_trainer import BudgetError, Trainer
 from lean_trainer._memory import host
@@ -132,6 +134,66 @@ def test_a_tied_weight_on_the_host_gets_the_gradient_of_each_use(card, others):
     batches = [(torch.randint(2048, (8,)), torch.randint(2048, (8,))) for _ in range(3)]
     result = compare_on(card, Reuses(), batches, ["offload_weights", *others], optimizer=sgd)
     assert "offload_weights" in in_force(result)
+
+
+class Remembers(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.weight = weight
+        return x @ weight
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad @ ctx.weight.T, None
+
+
+class ReadsLater(nn.Module):
+    def __init__(self, call):
+        super().__init__()
+        self.first, self.block, self.call = nn.Linear(256, 256), Residual(256), call
+
+    def forward(self, x):
+        return self.call(self, self.first(x))
+
+
+LATER_READS = {
+    "checkpoint": lambda model, x: checkpoint(model.block, x, use_reentrant=False),
+    "reentrant": lambda model, x: checkpoint(model.block, x, use_reentrant=True),
+    "function": lambda model, x: Remembers.apply(model.block(x), model.first.weight),
+    "parent": lambda model, x: checkpoint(
+        lambda t: (t @ model.first.weight).tanh(), model.block(x), use_reentrant=False
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", LATER_READS)
+def test_a_backward_pass_that_runs_the_models_code_gets_real_weights(card, kind):
+    result = compare_on(card, ReadsLater(LATER_READS[kind]), values(4, 256), ["offload_weights"], optimizer=sgd)
+    assert "offload_weights" in in_force(result)
+
+
+def test_a_pass_under_inference_mode_before_the_real_one(card):
+    def loss(model, batch):
+        with torch.inference_mode():
+            target = model(batch[0])
+        return (model(batch[0] * 0.9) - target.clone()).square().mean()
+
+    compare_on(card, flat(256, 6), values(4, 256), ["offload_weights"], loss=loss, optimizer=sgd)
+
+
+def test_a_hook_adds_the_gradient_of_its_own_pass(card):
+    def extra(model):
+        return model[2:](model[1](model[0](batches[0][0].to(card)))).square().mean()
+
+    class Adds(Trainer):
+        def on_before_optimizer_step(self):
+            extra(self.model).backward()
+
+    start, batches = flat(256, 3), values(4, 256)
+    reference = reference_on(card, start, batches, lambda m, b: default_loss(m, b) + extra(m), optimizer=sgd)
+    model = copy.deepcopy(start)
+    Adds(model, optimizer=sgd, fidelity="exact", strategies=["offload_weights"]).fit(batches)
+    assert drift(model, reference, start) < TOLERANCE["exact"]
 
 
 def test_a_hook_reads_changes_copies_and_calls_a_model_that_lives_on_the_host(card):

@@ -36,6 +36,7 @@ class Updater(ABC):
         #: The gradients that have been taken from their parameters. Those of absent weights may be on the host.
         self.grads: dict[Tensor, Tensor] = {}
         self._optimizer = optimizer
+        self._state = optimizer.state
         self._weights = weights
         self._device = device
         self._streamed = dict.fromkeys(index for index, size in enumerate(layout.staged_bytes) if size)
@@ -43,6 +44,11 @@ class Updater(ABC):
         self._homes: list[Any] = []
         self._lag_bytes = layout.lag_bytes * in_backward
         self._reserve()
+
+    @property
+    def reloaded(self) -> bool:
+        """Whether `load_state_dict` has since brought state that is in no plan's place or format."""
+        return self._optimizer.state is not self._state
 
     def _reserve(self) -> None:
         layout, masters = self.layout, self._weights.masters

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 
 from lean_trainer._errors import OtherRows
 from lean_trainer._planning.attempt import Attempt, Tried
-from lean_trainer._planning.plan import Price
+from lean_trainer._planning.plan import Price, fidelity_of
+from lean_trainer._planning.rules import is_within
 from lean_trainer._planning.sandbox import released
 from lean_trainer._planning.search import Candidate
+from lean_trainer.strategies.base import FIDELITIES
 
 #: The usual list has these multiples of the budget.
 _MULTIPLES = (0.5, 0.75, 1, 1.5, 2, 4)
@@ -20,12 +22,14 @@ def usual_budgets(budget: int) -> list[int]:
 def price_list(attempt: Attempt, chosen: Tried, level: str, budgets: Sequence[int]) -> tuple[Price, ...]:
     """Each is a search on the profiles, scaled so that the chosen plan has its timed speed. None is tried."""
     meter, now = attempt.job.meter, chosen.candidate.again()
-    own = chosen.seconds or now.seconds
+    own, level = chosen.seconds or now.seconds, max(level, fidelity_of(now.strategies), key=FIDELITIES.index)
     prices = []
     for budget in sorted({*budgets, meter.budget}):
         for fidelity in dict.fromkeys([*_LEVELS, level]):
             is_own = (budget, fidelity) == (meter.budget, level)
             found = now if is_own else _estimate(attempt, fidelity, meter.room_in(budget))
+            if found and not is_within(fidelity_of(found.strategies), fidelity):  # A required strategy goes lower.
+                found = None
             seconds = found.seconds * own / now.seconds if found else None
             names = tuple(s.name for s in sorted(found.strategies, key=lambda s: s.order)) if found else ()
             prices.append(Price(budget, fidelity, seconds, seconds and own / seconds, names))

@@ -19,10 +19,11 @@ from lean_trainer import _torch
 from lean_trainer._batches import map_leaves
 from lean_trainer._errors import Unsuitable
 from lean_trainer._guards import fetching_weights, named_arguments, written_tensors
-from lean_trainer._memory.host import pinned_like
 from lean_trainer._memory.link import link_of
 from lean_trainer._memory.storages import storage_ids, tensors_in
 from lean_trainer._optim.weights import Weights
+from lean_trainer.strategies._fetching import Fetch, FetchForHook, Shares
+from lean_trainer.strategies._holding import holding
 
 NAME = "offload_weights"
 #: What a stand-in answers itself.
@@ -34,66 +35,14 @@ _ABOUT = frozenset({
 })  # fmt: skip
 
 
-class _Shares:
-    """A large weight with several uses, such as a tied embedding, has its gradient summed on the host until the last.
-
-    Every copy is on the stream that computes, so none can overtake another.
-    """
-
-    def __init__(self, smallest: int) -> None:
-        self._smallest = smallest
-        self._uses: dict[Tensor, weakref.WeakSet[Any]] = {}
-        self._homes: dict[Tensor, Tensor] = {}
-        self._waiting: set[Tensor] = set()
-
-    def clear(self) -> None:
-        self._uses.clear()
-        self._waiting.clear()
-
-    def expect(self, parameter: Tensor, use: Any) -> None:
-        if parameter.nbytes > self._smallest:
-            self._uses.setdefault(parameter, weakref.WeakSet()).add(use)
-
-    def add(self, parameter: Tensor, use: Any, grad: Tensor) -> Tensor | None:
-        if parameter not in self._uses or grad.is_sparse:
-            return self._joined(parameter, grad)
-        self._uses[parameter].discard(use)
-        grad = self._joined(parameter, grad)
-        if not any(map(_torch.will_run, self._uses[parameter])):
-            return grad
-        if parameter not in self._homes:
-            with _torch.unobserved():
-                self._homes[parameter] = pinned_like(grad)
-        self._homes[parameter].copy_(grad, non_blocking=True)
-        self._waiting.add(parameter)
-        return None
-
-    def _joined(self, parameter: Tensor, grad: Tensor) -> Tensor:
-        if parameter not in self._waiting:
-            return grad
-        self._waiting.remove(parameter)
-        return self._homes[parameter].to(grad.device, non_blocking=True, copy=True).add_(grad)
-
-
-class _Fetch(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, parameter: Tensor, stream: "WeightStream") -> Tensor:
-        ctx.parameter, ctx.shares = parameter, stream.shares
-        stream.shares.expect(parameter, ctx)
-        return stream.fetch(parameter)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None]:
-        return ctx.shares.add(ctx.parameter, ctx, grad), None
-
-
 class WeightStream(TorchFunctionMode):
     """`window` is how many bytes may be on their way ahead of their use."""
 
     def __init__(self, weights: Weights, names: Mapping[Tensor, str], device: torch.device, window: int) -> None:
         super().__init__()
         self._weights, self._names, self._device, self._window = weights, names, device, window
-        self.shares = _Shares(window)
+        self.shares = Shares(window)
+        self._for_hook = False
         self._link = link_of(device, "weights")
         self._live: weakref.WeakValueDictionary[Tensor, torch.UntypedStorage] = weakref.WeakValueDictionary()
         self._owners: dict[int, Tensor] = {}
@@ -110,6 +59,32 @@ class WeightStream(TorchFunctionMode):
         with self, _Writes(self) if checking else nullcontext():
             yield
 
+    @contextmanager
+    def pass_of_a_hook(self) -> Iterator[None]:
+        """Between steps the parameters show their values on the host, and the hook may go on to write to them."""
+        self._weights.conceal()
+        self.forget()
+        self._for_hook, self._foretold, fetched = True, deque(), list(self._fetched)
+        try:
+            with self, holding([self.hold]):
+                yield
+        finally:
+            self._for_hook, self._fetched = False, fetched
+            self.forget()
+            self._settle()
+            self._weights.reveal()
+
+    @contextmanager
+    def watching_stand_ins(self) -> Iterator[None]:
+        """The backward pass can run Python too, and nothing there fetches a weight."""
+        reads = _Reads({key: p for p in self._weights.away for key in storage_ids(p)})
+        with reads:
+            yield
+        if reads.found:
+            raise Unsuitable(
+                NAME, "the backward pass reads it directly", modules=tuple(self._names[p] for p in reads.found)
+            )
+
     def forget(self) -> None:
         """The weights may have been updated since any copy was made."""
         self._drop_ahead()
@@ -117,7 +92,7 @@ class WeightStream(TorchFunctionMode):
         self._lent.clear()
         self.shares.clear()
 
-    def settle(self) -> None:
+    def _settle(self) -> None:
         """Waits until no copy reads the host's weights any more."""
         self._link.mark(self._link.inbound).synchronize()
 
@@ -133,11 +108,17 @@ class WeightStream(TorchFunctionMode):
             return func(*args, **kwargs)
         if name == "__set__":
             raise self.refusal(used[0])
-        copies = {parameter: _Fetch.apply(parameter, self) for parameter in dict.fromkeys(used)}
+        copies = {parameter: self._copy_of(parameter) for parameter in dict.fromkeys(used)}
         if name == "data_ptr":  # A kernel is about to be launched on it.
             self._lent.extend(copies.values())
         args, kwargs = map_leaves(lambda t: copies.get(t, t) if isinstance(t, Tensor) else t, (args, kwargs))
         return func(*args, **kwargs)
+
+    def _copy_of(self, parameter: Tensor) -> Tensor:
+        if not self._for_hook:
+            return Fetch.apply(parameter, self)
+        anchor = torch.empty(0, device=self._device, requires_grad=parameter.requires_grad)
+        return FetchForHook.apply(anchor, [parameter], self)
 
     def refusal(self, parameter: Tensor) -> Unsuitable:
         return Unsuitable(NAME, "the forward pass writes to it", modules=(self._names[parameter],))
@@ -157,7 +138,8 @@ class WeightStream(TorchFunctionMode):
 
     def fetch(self, parameter: Tensor) -> Tensor:
         home = self._weights.away[parameter]
-        with _torch.without_function_modes(), fetching_weights.set():
+        # A copy that is made under inference mode may be used after it.
+        with _torch.without_function_modes(), fetching_weights.set(), torch.inference_mode(False):
             storage = self._live.get(parameter)
             if storage is not None:
                 with _torch.unobserved():
@@ -168,6 +150,8 @@ class WeightStream(TorchFunctionMode):
             _, near, arrived = self._ahead.popleft()
             self._send_ahead()
             self._link.main.wait_event(arrived)
+            if not self._weights.concealed:  # This is a hook's backward pass.
+                self._settle()
             storage = self._live[parameter] = near.untyped_storage()
             key = _torch.storage_id(storage)
             self._owners[key] = parameter
@@ -197,6 +181,19 @@ class WeightStream(TorchFunctionMode):
         if self._ahead:
             self._link.main.wait_stream(self._link.inbound)
             self._ahead.clear()
+
+
+class _Reads(_torch.TorchDispatchMode):
+    def __init__(self, stand_ins: dict[int, Tensor]) -> None:
+        super().__init__()
+        self._stand_ins = stand_ins
+        self.found: set[Tensor] = set()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = _torch.op_name(op)
+        if not (getattr(op, "is_view", False) or name.startswith("new_") or name.endswith("_like")):
+            self.found.update(self._stand_ins[key] for key in storage_ids(args) & self._stand_ins.keys())
+        return op(*args, **(kwargs or {}))
 
 
 class _Writes(_torch.TorchDispatchMode):

@@ -22,6 +22,7 @@ _RESHAPES = {
     Tensor.view, Tensor.view_as, Tensor.reshape, Tensor.reshape_as, Tensor.flatten, Tensor.ravel, Tensor.contiguous,
     torch.reshape, torch.flatten, torch.ravel,
 }  # fmt: skip
+_RAW = {Tensor.as_strided, torch.as_strided, Tensor.data_ptr}
 #: Between steps a hook gets the plain model, and so does a copy that it makes.
 _in_a_step = Switch()
 
@@ -83,6 +84,8 @@ class _Aliases(TorchFunctionMode):
         self._pairs: list[tuple[list[weakref.ref[Tensor]], list[int]]] = []
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _RAW and args and _has_channels_last(args[0]):
+            raise Unsuitable(ChannelsLast.name, "the model reads a tensor's memory by address")
         result = func(*args, **(kwargs or {}))
         for references, versions in list(self._pairs):
             pair: list[Any] = [reference() for reference in references]

@@ -2,12 +2,13 @@
 
 import dataclasses
 from collections.abc import Callable, Container, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from lean_trainer import _torch
 from lean_trainer._costs.cost import Cost
 from lean_trainer._costs.update import fetch_window
 from lean_trainer._errors import Unsuitable
@@ -77,8 +78,11 @@ class OffloadWeights(Strategy):
                 stack.callback(stream.forget)
                 setup.forward_contexts.append(lambda: stream.forward_pass(checking=setup._audited))
                 setup._holders.insert(0, stream.hold)
-                if can_patch(setup.model):
-                    stack.enter_context(patched(setup.model, _from_a_hook, _Access(stream, setup._weights)))
+                if setup.trial:
+                    setup._step_contexts.append(lambda: nullcontext() if setup._timed else stream.watching_stand_ins())
+                owners = (m for m in setup.model.modules() if any(p in names for p in m.parameters(recurse=False)))
+                for module in filter(can_patch, dict.fromkeys([setup.model, *owners])):
+                    stack.enter_context(patched(module, _fetching, _Access(stream, setup._weights)))
             yield
 
 
@@ -107,14 +111,9 @@ class _Access:
         return _Access, ()
 
 
-def _from_a_hook(access: _Access, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Between steps the parameters show their values on the host, and the model can still be called."""
-    if access.stream is None or access.weights is None or access.weights.concealed:
+def _fetching(access: _Access, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """For a call from outside the step's forward pass: by a hook, or by the model's own checkpointing."""
+    if access.stream is None or access.weights is None or access.stream in _torch.function_modes():
         return forward(*args, **kwargs)
-    access.weights.conceal()
-    try:
-        with torch.no_grad(), access.stream.forward_pass():
-            return forward(*args, **kwargs)
-    finally:
-        access.stream.settle()  # The hook may go on to write to the weights.
-        access.weights.reveal()
+    with access.stream if access.weights.concealed else access.stream.pass_of_a_hook():
+        return forward(*args, **kwargs)

@@ -26,7 +26,9 @@ class State8Bit(Strategy):
         cost._keeping = dataclasses.replace(cost._keeping, packed=not self._idle)
 
     def describe(self) -> str:
-        return "no effect: there is no large running average" if self._idle else "running averages in 8 bits"
+        return (
+            "no effect: there is no large, contiguous running average" if self._idle else "running averages in 8 bits"
+        )
 
     @contextmanager
     def apply(self, setup: Setup) -> Iterator[None]:
