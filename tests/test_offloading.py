@@ -282,3 +282,12 @@ def test_blocks_are_cut_finer_where_their_inputs_can_wait_on_the_host(pretend_ca
         return refusal.value.minimum_bytes
 
     assert minimum([]) < 0.75 * minimum(["offload_activations"])
+
+
+def test_the_estimated_minimum_works_for_weights_on_the_host(pretend_card):
+    def fit(budget):
+        return Trainer(on_the_pretended_host(Language(256, 128, 4)), budget, fidelity="exact").fit(tokens(4, 16, 256))
+
+    with pytest.raises(BudgetError) as refusal:
+        fit("20kB")
+    assert "offload_weights" in in_force(fit(refusal.value.minimum_bytes))

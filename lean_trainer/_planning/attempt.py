@@ -11,6 +11,7 @@ import torch
 from lean_trainer._costs.machine import machine_for
 from lean_trainer._errors import OtherRows, Unsuitable
 from lean_trainer._job import Job
+from lean_trainer._memory import link
 from lean_trainer._planning.catalogue import Catalogue, arithmetic
 from lean_trainer._planning.rules import Rules
 from lean_trainer._planning.sandbox import released
@@ -147,7 +148,7 @@ class Attempt:
         first = self._compiled_for
         if first is not None and "fused" in candidate.basis.mode and _compilation(candidate) != _compilation(first):
             return False
-        return candidate.key not in self._too_large
+        return candidate.key not in self._too_large and _outline(candidate) not in self._too_large
 
     def leanest(self, level: str, *, untried: bool = True, any_host: bool = False) -> Candidate | None:
         revision = None
@@ -201,6 +202,8 @@ class Attempt:
                     self._compiled_for = self._compiled_for or candidate
         except torch.OutOfMemoryError:
             self._too_large.add(candidate.key)
+            if link.is_remote(self.job.device):
+                self._too_large.add(_outline(candidate))
         except Exception as error:
             self.catalogue.reject(candidate.strategies, released(error))
         return self._peaks.get((candidate.key, room))
@@ -242,6 +245,12 @@ class Attempt:
                 raise
         # The comparison needs more rows than a piece has, so it may need the plan's other savings.
         return prove_split(self.job, everything, self.batch, rows, self._limit)
+
+
+def _outline(candidate: Candidate) -> object:
+    """Plans that agree in this differ only in what does not lower the peak, so one failed trial answers for all."""
+    cost = candidate.cost
+    return candidate.basis, candidate.bytes, cost._piece_rows, cost._recomputed, cost._in_backward
 
 
 def _compilation(candidate: Candidate) -> object:

@@ -32,6 +32,7 @@ def estimated_minimum(attempt: Attempt, level: str) -> int | None:
     if leanest is None:
         return None
     needed = max(leanest.bytes - min(0, leanest.basis.correction), meter.room)
+    needed += leanest.cost._update().window  # How many fetched weights live at once is known only from a trial.
     return math.ceil(needed * _UNTRIED_MARGIN) + meter.budget - meter.room
 
 
