@@ -109,7 +109,7 @@ def add_to_all(tensors: list[Tensor], number: int) -> None:
 def takes_a_gate(optimizer: torch.optim.Optimizer) -> bool:
     """Whether `step` reads `grad_scale` and `found_inf` on the device, as it does for `GradScaler`."""
     # SGD does too, but a first step that it skips leaves its momentum uninitialised.
-    own = type(optimizer).step is torch.optim.Adam.step
+    own = isinstance(optimizer, torch.optim.Adam) and type(optimizer).step.__module__.startswith("torch.optim.")
     return own and all(group.get("fused") for group in optimizer.param_groups)
 
 

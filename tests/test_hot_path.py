@@ -24,6 +24,7 @@ from support import (
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from lean_trainer import Trainer
+from lean_trainer._memory.link import Readback
 from lean_trainer.callbacks import Callback
 from lean_trainer.strategies import Half, Microbatch
 
@@ -84,6 +85,19 @@ def test_a_bad_gradient_inside_backward_leaves_finite_weights_and_a_warning(card
     with pytest.warns(UserWarning, match="a gradient was not"):
         Root(model, fidelity="exact", strategies=["step_in_backward"]).fit(batches)
     assert all(parameter.isfinite().all() for parameter in model.parameters())
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW])
+def test_a_fused_update_is_queued_before_the_host_waits(card, monkeypatch, kind):
+    def waiting(readback):
+        counts.append(max((int(state["step"]) for state in trainer.optimizer.state.values()), default=0))
+        return wait(readback)
+
+    counts, wait = [], Readback.wait
+    monkeypatch.setattr(Readback, "wait", waiting)
+    trainer = Trainer(tower(1), optimizer=lambda parameters: kind(parameters, fused=True), fidelity="exact")
+    trainer.fit(classes(count=3))
+    assert counts[-3:] == [1, 2, 3]
 
 
 @pytest.mark.gpu

@@ -10,7 +10,12 @@ from support import (
 
 from lean_trainer import Trainer
 
-pytestmark = pytest.mark.slow
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(
+        not torch.ops.mkldnn._is_mkldnn_bf16_supported(), reason="takes many minutes without bf16 kernels"
+    ),
+]
 transformers = pytest.importorskip("transformers")
 
 

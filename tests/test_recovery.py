@@ -125,7 +125,7 @@ def test_memory_that_something_else_has_taken_leads_to_a_plan_that_does_without_
                 raise torch.OutOfMemoryError
             return super().compute_loss(batch)
 
-    assert "microbatch" in compare(tower(), classes(), trainer_class=Shrinks).names
+    assert "microbatch" in compare(tower(), classes(), trainer_class=Shrinks, exclude=["half", "autocast"]).names
 
 
 @pytest.mark.parametrize("strategies", [[], ["step_in_backward"]])

@@ -10,8 +10,8 @@ from lean_trainer._costs.trace import NEVER, Call, Save, Trace
 _TRAFFIC, _LAUNCHES = 0.25, 0.4
 #: Entering a region's forward or backward takes the host about as long as this many operators.
 _ENTRY_LAUNCHES = 18
-#: A graph's input and output are each copied twice.
-_DOCK_TRAFFIC = 8
+#: A region's input and output, and their gradients, are each copied twice. Copies run nearer the peak rate than most.
+_DOCK_TRAFFIC = 13
 
 
 def _spans(trace: Trace, calls: Sequence[Call]) -> Iterator[tuple[range, range, list[Save]]]:
@@ -61,6 +61,7 @@ def replayed(trace: Trace, calls: Sequence[Call]) -> Trace:
         for ticks in filter(None, (forward, backward)):
             for tick in ticks:
                 ops[tick] = replace(ops[tick], launches=0)
-            # The first tick of each is a mark, and no operator.
-            ops[ticks.start] = replace(ops[ticks.start], launches=_ENTRY_LAUNCHES, scaled_bytes=docked)
+            # The first tick of each is a mark, and no operator. That of the forward pass may be counted twice.
+            copied = docked * (ticks is backward)
+            ops[ticks.start] = replace(ops[ticks.start], launches=_ENTRY_LAUNCHES, scaled_bytes=copied)
     return replace(trace, ops=ops)

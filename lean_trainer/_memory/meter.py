@@ -54,7 +54,10 @@ class Meter(ABC):
 
     def refresh(self) -> None:
         """Frees what a failed step has left, and looks again at what the device really has free."""
-        # Its tensors may hang in a cycle with its traceback. Collecting is slow, so it waits for a sign of that.
+        self.collect()
+
+    def collect(self) -> None:
+        """A failed step's tensors may hang in a cycle. Collecting is slow, so it waits for a sign of that."""
         if self.foreign_bytes() > self._foreign:
             gc.collect()
         self._foreign = self.foreign_bytes()

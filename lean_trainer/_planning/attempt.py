@@ -69,10 +69,10 @@ class Attempt:
         terms = level, room, tuple(self.catalogue.added), self.catalogue.desperate
         misses, refinements, shortfall = 0, 0, self._shortfalls.get(terms, 0)
         while misses < 2 * _MOST_MISSES:
-            candidate = self.search(level, room - shortfall) if misses < _MOST_MISSES else None
+            candidate = self.search(level, room - shortfall, ceiling) if misses < _MOST_MISSES else None
             if best is not None and (candidate is None or candidate.score >= 0.98 * best.score):
                 break
-            candidate = candidate or self._last_hope(level, room)
+            candidate = candidate or (self._last_hope(level, room) if ceiling == math.inf else None)
             if candidate is None or candidate.score >= ceiling:
                 break
             peak = self.trial(candidate, room)
@@ -103,36 +103,42 @@ class Attempt:
         passing = candidate.bytes - candidate.cost._floor_bytes()
         return max(shortfall, room - candidate.bytes) + int(passing * 0.01 * 1.7**misses)
 
-    def search(self, level: str, room: int) -> Candidate | None:
-        """The best by the estimates alone."""
-        catalogue, machine = self.catalogue, machine_for(self.job.device)
+    def search(self, level: str, room: int, ceiling: float = math.inf) -> Candidate | None:
+        """The best by the estimates alone, if its score is under `ceiling`."""
+        catalogue, asynchronous = self.catalogue, machine_for(self.job.device).asynchronous
         revision = catalogue.revision
         best: Candidate | None = None
-        bound = math.inf
+        bound = ceiling
         for variant in catalogue.variants(level):
-            if best is not None and not catalogue.is_measured(variant):
-                if catalogue.desperate and not catalogue.added and best.cost._keeping.away:
-                    continue  # The leanest come first, and each profile would stream the whole model.
-                if catalogue.is_wasteful(variant) and any(strategy._narrows for strategy in best.strategies):
-                    continue
-                dtype = arithmetic(variant)
-                if (
-                    best.basis.profile.flops / machine.rate(dtype) * machine.slowdown(dtype)
-                    >= best.seconds * best.cost._aversion
-                ):
-                    continue  # Its matrix products alone would take longer.
+            if not catalogue.is_measured(variant) and self._is_needless(variant, best):
+                continue
             space = catalogue.space(variant, level)
             if catalogue.revision != revision:
-                return self.search(level, room)
+                return self.search(level, room, ceiling)
             if space is None:
                 continue
             if best is None and (roomy := self._with_room_to_spare(space, room)):
-                if not machine.asynchronous or any(axis.required for axis in space.axes):
+                if not asynchronous or any(axis.required for axis in space.axes):
                     return roomy
-                best, bound = roomy, _UNPROVOKED * roomy.score
+                best, bound = roomy, min(bound, _UNPROVOKED * roomy.score)
             if found := space.fastest(room, self._is_allowed, bound):
                 best, bound = found, found.score
         return best
+
+    def _is_needless(self, variant: Choice, best: Candidate | None) -> bool:
+        """Whether a variant can be passed over without the time of a profile."""
+        catalogue, machine, dtype = self.catalogue, machine_for(self.job.device), arithmetic(variant)
+        bare = tuple(strategy for strategy in variant if strategy.name not in catalogue.added)
+        if catalogue.added and not catalogue.is_measured(bare):
+            return True  # It was passed over without the accelerators.
+        if best is None:
+            return False
+        if catalogue.desperate and best.cost._keeping.away:
+            return True  # The leanest come first, and each profile would stream the whole model.
+        if catalogue.is_wasteful(variant) and any(strategy._narrows for strategy in best.strategies):
+            return True
+        products = best.basis.profile.flops / machine.rate(dtype) * machine.slowdown(dtype)
+        return products >= best.seconds * best.cost._aversion
 
     def _with_room_to_spare(self, space: Space, room: int) -> Candidate | None:
         """If the step fits as it is, only what the user asked for is added, and in its usual form."""

@@ -46,10 +46,11 @@ def profile(
             count = job.cutter.rows(sample)
         else:
             sample = batch
-        with job.on_host(on_host), applied(job, strategies, trial=True) as setup, job.meter.measure(limit):
+        with job.on_host(on_host), applied(job, strategies, trial=True) as setup:
             _check_weights_fit(job, setup, limit)
             setup._holders.clear()  # The tracer must see all that is saved.
-            return count, setup, arrange(job, setup), _record(job, setup, sample, count)
+            with job.meter.measure(limit):
+                return count, setup, arrange(job, setup), _record(job, setup, sample, count)
 
     def runs_on_two_rows() -> bool:
         with contextlib.suppress(Exception):
@@ -94,6 +95,7 @@ def _check_weights_fit(job: Job, setup: Setup, limit: int | None) -> None:
     """Finding that out by moving them would take seconds."""
     dtypes, away = working_dtypes(job, setup), setup._keeping.away
     if link.is_remote(job.device) and limit is not None:
+        job.meter.collect()
         needed = job.meter.foreign_bytes() + sum(p.numel() * dtypes[p].itemsize for p in dtypes if p not in away)
         dense = {p for p in dtypes if p.requires_grad} - set(job.optimizer_facts().sparse)
         if needed + max((p.numel() * dtypes[p].itemsize for p in dense), default=0) > limit:

@@ -53,7 +53,7 @@ class Race:
             return best
         before, catalogue.added = catalogue.added, [*catalogue.added, name]
         try:
-            self._call_up_reserves(attempt, level, room)
+            self._call_up_reserves(attempt, level, room, best.score)
             if self._is_worth_trying(attempt, best, strategy, level, room, steps):
                 found = attempt.fastest(level, room, best.score * (1 + strategy._hope))
                 rival = found and _heats(attempt, found, level, room)
@@ -72,13 +72,12 @@ class Race:
         catalogue.added = before
         return best
 
-    def _call_up_reserves(self, attempt: Attempt, level: str, room: int) -> None:
+    def _call_up_reserves(self, attempt: Attempt, level: str, room: int, ceiling: float) -> None:
         catalogue = attempt.catalogue
         for name in self._reserves:
-            added, alone = catalogue.added, attempt.search(level, room)
+            added, alone = catalogue.added, attempt.search(level, room, ceiling)
             catalogue.added = list(dict.fromkeys([*added, name]))
-            joined = attempt.search(level, room)
-            if joined is None or (alone is not None and joined.score > _PROMISING * alone.score):
+            if not attempt.search(level, room, _PROMISING * alone.score if alone else ceiling):
                 catalogue.added = added
 
     def _is_worth_trying(
@@ -89,7 +88,7 @@ class Race:
         saved = strategy._hope * best.seconds
         if not saved:
             # Estimating takes time too, so it waits for a run that even a free step could repay.
-            estimate = attempt.search(level, room) if steps * best.seconds > _REPAID * setup else None
+            estimate = attempt.search(level, room, best.score) if steps * best.seconds > _REPAID * setup else None
             saved = best.seconds * (
                 1 - estimate.score / best.score if estimate else 0.5 * (steps * best.seconds <= _REPAID * setup)
             )
@@ -119,7 +118,7 @@ def _heats(attempt: Attempt, tried: Tried, level: str, room: int) -> Tried:
     best = timed(attempt, tried)
     run = {best.candidate.key}
     for _ in range(_ROUNDS):
-        estimate = attempt.search(level, room)
+        estimate = attempt.search(level, room, _PROMISING * best.score)
         if estimate is None or estimate.key in run or estimate.score > _PROMISING * best.score:
             break
         rival = attempt.fastest(level, room, _PROMISING * best.score)

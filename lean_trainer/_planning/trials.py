@@ -86,7 +86,7 @@ def time_trial(job: Job, candidate: Candidate, batch: Any) -> float:
         step.passes.audit = Audit() if any(strategy._checked for strategy in candidate.strategies) else None
         if job.device.type == "cuda":  # On the CPU the peak is known, and counting would slow the step down.
             stack.enter_context(job.meter.watch())
-        warming = _runs_to_settle(step)
+        warming = 2 if step.setup._compiler and step.setup._compiler.replayer else 1
         while (
             len(readings) < warming + _MOST_REPEATS and sum(total for total, _ in readings[warming:]) < _ENOUGH_SECONDS
         ):

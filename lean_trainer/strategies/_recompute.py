@@ -134,13 +134,15 @@ class Frame:
             )
         self._past = Snapshot([own, given], owner.device, owner.written)
         self._parameters = own.parameters
-        self._trainable = [p.requires_grad for p in self._parameters]
+        with _torch.without_function_modes():
+            self._trainable = [p.requires_grad for p in self._parameters]
         self._ambient = Ambient(owner.device)
         self._handles: list[weakref.ref[_Handle]] = []
         self._samples: list[Tensor] = []
 
     def _read_versions(self) -> list[int]:
-        return [_torch.version(tensor) for tensor in tensors_in(self._inputs)]
+        with _torch.without_function_modes():
+            return [_torch.version(tensor) for tensor in tensors_in(self._inputs)]
 
     def _pack(self, tensor: Tensor) -> _Handle:
         handle = _Handle(self, tensor)
@@ -235,7 +237,8 @@ class Frame:
 
 
 def _outline(tensor: Tensor) -> Any:
-    return None if tensor.is_nested else (tensor.shape, tensor.dtype)
+    with _torch.without_function_modes():
+        return None if tensor.is_nested else (tensor.shape, tensor.dtype)
 
 
 def _set_trainable(parameters: Sequence[Tensor], flags: Sequence[bool]) -> None:

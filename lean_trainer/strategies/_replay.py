@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 
 from lean_trainer import _torch
 from lean_trainer._errors import Unsuitable, summary
@@ -126,6 +127,8 @@ class _Site:
         self.key, self.function, self._fixed = key, function, fixed
         self.outputs: list[Tensor] = []
         self.dock_bytes = 0
+        self._inputs: list[Any] = []
+        self._results: list[Any] = []
         self.forward_graph: Callable[[], None] | None = None
         self.backward_graph: Callable[[], None] | None = None
 
@@ -152,10 +155,12 @@ class _Site:
             inputs = [next(moving).as_strided(*at) if w is None else w for w, at in zip(weights, layouts, strict=True)]
             self._inputs = [tensor.requires_grad_(need) for tensor, need in zip(inputs, self._needs, strict=True)]
             with torch.enable_grad():
-                self._results = list(self.function(*self._inputs))
+                results = list(self.function(*self._inputs))
+                # The next region has its own copy of each, so only the way back is kept.
+                self._results = [get_gradient_edge(result) if result.requires_grad else None for result in results]
             if any(map(_torch.version, fresh)):
                 raise Unsuitable(NAME, "a block changes its input in place")
-            self._outlet.put(self._results)
+            self._outlet.put(results)
 
         self.forward_graph = owner.capture(self, body)
 

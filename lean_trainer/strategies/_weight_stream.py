@@ -26,6 +26,8 @@ from lean_trainer.strategies._fetching import Fetch, FetchForHook, Shares
 from lean_trainer.strategies._holding import holding
 
 NAME = "offload_weights"
+#: Most calls have only such arguments, and so no weight.
+_PLAIN = frozenset({Tensor, int, float, bool, str, type(None), torch.dtype, torch.device})
 #: What a stand-in answers itself.
 _ABOUT = frozenset({
     "shape", "dtype", "device", "ndim", "layout", "requires_grad", "grad", "grad_fn", "is_leaf", "is_cuda", "is_cpu",
@@ -98,7 +100,9 @@ class WeightStream(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        given = tensors_in((*args, *kwargs.values()) if kwargs else args)
+        if _PLAIN.issuperset(map(type, args)) and _PLAIN.issuperset(map(type, kwargs.values())):
+            return func(*args, **kwargs)
+        given = tensors_in((*args, *kwargs.values()))
         used = [tensor for tensor in given if type(tensor) is not Tensor and tensor in self._weights.away]
         if not used:
             return func(*args, **kwargs)
@@ -111,8 +115,13 @@ class WeightStream(TorchFunctionMode):
         copies = {parameter: self._copy_of(parameter) for parameter in dict.fromkeys(used)}
         if name == "data_ptr":  # A kernel is about to be launched on it.
             self._lent.extend(copies.values())
-        args, kwargs = map_leaves(lambda t: copies.get(t, t) if isinstance(t, Tensor) else t, (args, kwargs))
-        return func(*args, **kwargs)
+
+        def swap(leaf: Any) -> Any:
+            return copies.get(leaf, leaf) if isinstance(leaf, Tensor) else leaf
+
+        if kwargs or any(isinstance(value, list | tuple | dict) for value in args):
+            args, kwargs = map_leaves(swap, (args, kwargs))
+        return func(*map(swap, args), **kwargs)
 
     def _copy_of(self, parameter: Tensor) -> Tensor:
         if not self._for_hook:
