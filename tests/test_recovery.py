@@ -121,11 +121,11 @@ def test_running_out_of_memory_in_the_update_steps_no_weight_twice(strategies, c
 def test_memory_that_something_else_has_taken_leads_to_a_plan_that_does_without_it():
     class Shrinks(Trainer):
         def compute_loss(self, batch):
-            if self.state.step >= 1 and len(batch[0]) > 40:
+            if self.state.step >= 1 and len(batch[0]) > 100:
                 raise torch.OutOfMemoryError
             return super().compute_loss(batch)
 
-    assert "microbatch" in compare(tower(), classes(), trainer_class=Shrinks, exclude=["half", "autocast"]).names
+    assert "microbatch" in compare(tower(), classes(), trainer_class=Shrinks).names
 
 
 @pytest.mark.parametrize("strategies", [[], ["step_in_backward"]])
