@@ -110,7 +110,7 @@ class Attempt:
         best: Candidate | None = None
         bound = ceiling
         for variant in catalogue.variants(level):
-            if not catalogue.is_measured(variant) and self._is_needless(variant, best):
+            if not catalogue.is_measured(variant) and self._is_needless(variant, best, ceiling):
                 continue
             space = catalogue.space(variant, level)
             if catalogue.revision != revision:
@@ -125,12 +125,12 @@ class Attempt:
                 best, bound = found, found.score
         return best
 
-    def _is_needless(self, variant: Choice, best: Candidate | None) -> bool:
+    def _is_needless(self, variant: Choice, best: Candidate | None, ceiling: float) -> bool:
         """Whether a variant can be passed over without the time of a profile."""
         catalogue, machine, dtype = self.catalogue, machine_for(self.job.device), arithmetic(variant)
         bare = tuple(strategy for strategy in variant if strategy.name not in catalogue.added)
-        if catalogue.added and not catalogue.is_measured(bare):
-            return True  # It was passed over without the accelerators.
+        if (catalogue.added or ceiling < math.inf) and not catalogue.is_measured(bare):
+            return True  # The search that found the plan to beat has passed it over.
         if best is None:
             return False
         if catalogue.desperate and best.cost._keeping.away:
