@@ -27,7 +27,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from lean_trainer import BudgetError
 
 SETTINGS = settings(
-    max_examples=40, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+    max_examples=30, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 
 

@@ -30,7 +30,7 @@ def price_list(attempt: Attempt, chosen: Tried, level: str, budgets: Sequence[in
             found = now if is_own else _estimate(attempt, fidelity, meter.room_in(budget))
             if found and not is_within(fidelity_of(found.strategies), fidelity):  # A required strategy goes lower.
                 found = None
-            seconds = found.seconds * own / now.seconds if found else None
+            seconds = own * (found.seconds / now.seconds) if found else None
             names = tuple(s.name for s in sorted(found.strategies, key=lambda s: s.order)) if found else ()
             prices.append(Price(budget, fidelity, seconds, seconds and own / seconds, names))
     return tuple(prices)
