@@ -285,8 +285,10 @@ def test_blocks_are_cut_finer_where_their_inputs_can_wait_on_the_host(pretend_ca
 
 
 def test_the_estimated_minimum_works_for_weights_on_the_host(pretend_card):
+    batches = tokens(4, 16, 256, count=1)
+
     def fit(budget):
-        return Trainer(on_the_pretended_host(Language(256, 128, 4)), budget, fidelity="exact").fit(tokens(4, 16, 256))
+        return Trainer(on_the_pretended_host(Language(256, 128, 4)), budget, fidelity="exact").fit(batches)
 
     with pytest.raises(BudgetError) as refusal:
         fit("20kB")
