@@ -7,10 +7,10 @@ from torch import Tensor
 
 from lean_trainer import _batches, _torch
 from lean_trainer._memory import link
+from lean_trainer._memory.storages import aligned_bytes
 
 #: A smaller batch arrives at once anyway, and a larger share of the budget is better spent on activations.
 _SMALLEST, _LARGEST_SHARE = 1 << 20, 0.04
-_ALIGNMENT = 512
 _SAMPLES = 1024
 
 
@@ -23,10 +23,6 @@ def _cargo(batch: Any) -> list[Tensor]:
     return list(dict.fromkeys(t for t in plain if t.is_cpu and t.is_contiguous() and not t.requires_grad))
 
 
-def _padded(tensor: Tensor) -> int:
-    return -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
-
-
 def _stamp(tensor: Tensor) -> object:
     """A write through NumPy or `.data` leaves the version as it is, so some of the bytes are compared too."""
     with _torch.unobserved():
@@ -36,7 +32,7 @@ def _stamp(tensor: Tensor) -> object:
 
 def landing_bytes(batch: Any, device: torch.device, room: int) -> int:
     """The memory that is set aside for batches like this one."""
-    size = sum(map(_padded, _cargo(batch))) if link.is_remote(device) else 0
+    size = sum(map(aligned_bytes, _cargo(batch))) if link.is_remote(device) else 0
     return size if _SMALLEST <= size <= _LARGEST_SHARE * room else 0
 
 
@@ -53,10 +49,10 @@ class Uploads:
     def send(self, batch: Any) -> None:
         self._landed, offset = {}, 0
         for tensor in _cargo(batch):
-            if offset + _padded(tensor) <= len(self._memory):
+            if offset + aligned_bytes(tensor) <= len(self._memory):
                 place = self._memory[offset : offset + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
                 self._landed[tensor] = place, _stamp(tensor)
-                offset += _padded(tensor)
+                offset += aligned_bytes(tensor)
         pairs = [(place, tensor) for tensor, (place, _) in self._landed.items()]
         self._sent = self._link.copy(self._link.inbound, pairs, after=self._read)
 

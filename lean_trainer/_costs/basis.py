@@ -81,9 +81,8 @@ class Basis:
     @cached_property
     def dock_bytes(self) -> float:
         """Beside the graphs' own pool: the buffer through which tensors pass, and a region's input and output."""
-        allocations, regions = self.profile.trace.allocations, self.regions if "replayed" in self.mode else ()
-        sizes = (sum(allocations[at].size for at in call.inputs if allocations[at].scales) for call in regions)
-        return 3 * self.profile.scale * max(sizes, default=0)
+        regions = self.regions if "replayed" in self.mode else ()
+        return 3 * self.profile.scale * max(map(self.profile.trace.scaled_input_bytes, regions), default=0)
 
     @cached_property
     def host_room(self) -> int:

@@ -57,7 +57,7 @@ def fused(trace: Trace, calls: Sequence[Call]) -> Trace:
 def replayed(trace: Trace, calls: Sequence[Call]) -> Trace:
     ops = list(trace.ops)
     for call, (forward, backward, _) in zip(calls, _spans(trace, calls), strict=True):
-        docked = _DOCK_TRAFFIC * sum(trace.allocations[at].size for at in call.inputs if trace.allocations[at].scales)
+        docked = _DOCK_TRAFFIC * trace.scaled_input_bytes(call)
         for ticks in filter(None, (forward, backward)):
             for tick in ticks:
                 ops[tick] = replace(ops[tick], launches=0)

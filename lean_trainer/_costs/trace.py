@@ -92,6 +92,9 @@ class Trace:
     #: Whether the model let hooks see what it saves.
     hooked: bool = True
 
+    def scaled_input_bytes(self, call: Call) -> int:
+        return sum(self.allocations[at].size for at in call.inputs if self.allocations[at].scales)
+
 
 class _Handle:
     def __init__(self, tracer: "Tracer", save: Save | None, tensor: Tensor, keep: bool) -> None:

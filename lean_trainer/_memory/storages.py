@@ -8,6 +8,9 @@ from torch import Tensor
 
 from lean_trainer import _torch
 
+#: Tensors that share one buffer start at multiples of this, as the allocator's own do.
+ALIGNMENT = 512
+
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
     """The tensors in nested lists, tuples and dicts."""
@@ -55,6 +58,10 @@ def bytes_on(device: torch.device, tensors: Iterable[Tensor]) -> int:
     """The bytes that the tensors occupy on a device, shared storage counted once."""
     storages = (s for tensor in tensors for s in storages_of(tensor) if s.device == device)
     return sum({_torch.storage_id(s): s.nbytes() for s in storages}.values())
+
+
+def aligned_bytes(tensor: Tensor) -> int:
+    return -(-tensor.nbytes // ALIGNMENT) * ALIGNMENT
 
 
 def bytes_touched(tensor: Tensor) -> int:

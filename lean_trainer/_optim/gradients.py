@@ -25,17 +25,21 @@ def total_norm(parts: Sequence[Tensor]) -> Tensor:
     return torch.linalg.vector_norm(torch.stack(list(parts))) if parts else torch.zeros(())
 
 
+def _clipping(norm: Tensor, limit: float) -> Tensor:
+    return (limit / (norm + 1e-6)).clamp(max=1.0)
+
+
 def gate(factor: Any, norm: Tensor | None, limit: float | None, *finite: Tensor) -> Tensor:
     """`factor` with the clipping folded in, or NaN unless the norm and the others are finite. Reads nothing."""
     if norm is not None and limit is not None:
-        factor = factor * (limit / (norm + 1e-6)).clamp(max=1.0)
+        factor = factor * _clipping(norm, limit)
     total = sum((value.detach().reshape(()).float() for value in finite), 0 if norm is None else norm)
     return (total * 0 + factor).float()
 
 
 def clip_factor(norm: Tensor, limit: float | None) -> float:
     """The factor of `clip_grad_norm_`, to the bit."""
-    return 1.0 if limit is None else (limit / (norm + 1e-6)).clamp(max=1.0).item()
+    return 1.0 if limit is None else _clipping(norm, limit).item()
 
 
 def scale(parameters: Iterable[Tensor], factor: float) -> None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lean_trainer._memory import link
+from lean_trainer._memory.storages import ALIGNMENT
 from lean_trainer._optim import packing
 from lean_trainer._optim.masters import SIXTEEN_BITS, master_dtype
 from lean_trainer._optim.probe import OptimizerFacts
@@ -27,7 +28,6 @@ _FEWEST_ELEMENTS = {"cpu": 1 << 8, "cuda": 1 << 20}
 _MOST_ELEMENTS = 1 << 24
 #: For each element: an fp32 weight, an fp32 gradient and a mask; and the temporaries of packing.
 _WIDENED_BYTES, _PACKING_BYTES = 9, 11
-ALIGNMENT = 512
 
 
 @dataclass(frozen=True)

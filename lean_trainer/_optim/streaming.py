@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from lean_trainer._memory.link import Link
-from lean_trainer._optim.layout import ALIGNMENT
+from lean_trainer._memory.storages import aligned_bytes
 
 Cargo = dict[Hashable, Tensor]
 
@@ -92,5 +92,5 @@ def _stowed(cargo: Cargo, memory: Tensor) -> tuple[Cargo, Cargo]:
     staged, offset = {}, 0
     for key, home in cargo.items():
         staged[key] = memory[offset : offset + home.nbytes].view(home.dtype).as_strided(home.shape, home.stride())
-        offset += -(-home.nbytes // ALIGNMENT) * ALIGNMENT
+        offset += aligned_bytes(home)
     return cargo, staged

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -68,9 +67,8 @@ class Precision(Strategy):
         if self._careful:
             setup.forward_contexts.append(functools.partial(_Fp32WhereNeeded, setup.device.type))
             setup._before_backward.append(functools.partial(_autocast_custom_backwards, setup.device.type, dtype))
-        elif setup.trial:  # Nothing can watch compiled code, but its profile has been watched.
-            watcher = functools.partial(_RefusesToRoundData, setup.device.type)
-            setup.forward_contexts.append(lambda: nullcontext() if setup._compiler or setup._timed else watcher())
+        else:
+            setup._watch_trials(functools.partial(_RefusesToRoundData, setup.device.type))
         return dtype
 
 

@@ -43,9 +43,11 @@ def with_regions(basis: Basis, strategy: str) -> Basis:
     def traffic(call: Call) -> int:
         return sum(op.scaled_bytes for op in trace.ops[call.start : call.end])
 
+    worth_alone = _LONE_SHARE * traffic(trace.root)
+
     def lone(parent: Call, taken: set[int]) -> Iterator[Call]:
         for child in parent.children:
-            if id(child) not in taken and traffic(child) >= _LONE_SHARE * traffic(trace.root):
+            if id(child) not in taken and traffic(child) >= worth_alone:
                 free = not any(id(call) in taken for call in _calls(child))
                 yield from [child] if free and usable(child, _FEWEST_OPERATORS) else lone(child, taken)
 

@@ -17,11 +17,11 @@ from torch.autograd.graph import get_gradient_edge
 from lean_trainer import _torch
 from lean_trainer._errors import Unsuitable, summary
 from lean_trainer._memory.host import dense_strides
+from lean_trainer._memory.storages import aligned_bytes
 
 NAME = "cuda_graph"
 #: A capture repays itself after about this many passes. After three that have not, the strategy is dropped.
 _WORTHWHILE, _MOST_WASTED = 8, 3
-_ALIGNMENT = 512
 
 
 def is_capturable(graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> bool:
@@ -76,7 +76,7 @@ def _revive_generator(stream: torch.cuda.Stream) -> None:
 
 
 def _dock_bytes(likes: Sequence[Tensor]) -> int:
-    return sum(-(-like.nbytes // _ALIGNMENT) * _ALIGNMENT for like in likes)
+    return sum(map(aligned_bytes, likes))
 
 
 class _Dock:
@@ -90,7 +90,7 @@ class _Dock:
         self.size = 0
         for like in likes:
             self._layouts.append((like.dtype, like.shape, dense_strides(like), self.size // like.element_size()))
-            self.size += _dock_bytes([like])
+            self.size += aligned_bytes(like)
         self._memory = buffer[: self.size]
         self._places = self._views(self._memory)
 

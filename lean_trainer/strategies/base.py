@@ -73,6 +73,11 @@ class Setup:
     _compiler: "Compiler | None" = None
     _replacement: Replacement | None = None
 
+    def _watch_trials(self, watcher: Callable[[], AbstractContextManager[Any]]) -> None:
+        """For a check of each call. Nothing can watch compiled code, but its profile has been watched."""
+        if self.trial:
+            self.forward_contexts.append(lambda: nullcontext() if self._compiler or self._timed else watcher())
+
 
 class Strategy:
     """One way to save memory. Every method has a default, so a subclass may need only `apply`."""

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -57,10 +57,7 @@ class ChannelsLast(Accelerator):
                 setup._step_contexts.append(_in_a_step.set)
                 for module in _convolutions(setup.model):
                     patches.enter_context(patched_alike(module, _channels_last))
-                if setup.trial:  # Nothing can watch compiled code, but its profile has been watched.
-                    setup.forward_contexts.append(
-                        lambda: nullcontext() if setup._compiler or setup._timed else _Aliases()
-                    )
+                setup._watch_trials(_Aliases)
                 if self._careful:
                     setup.forward_contexts.append(_ViewsCopy)
             yield
