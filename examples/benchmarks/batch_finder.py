@@ -1,5 +1,6 @@
 """`transformers.Trainer`, which meets a memory limit by cutting the batch size."""
 
+import gc
 import tempfile
 from typing import Any
 
@@ -26,6 +27,7 @@ def train(model: nn.Module, loader: list[Batch], accumulate: int, clock: Clock) 
     core = next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
     if core is not None and core.supports_gradient_checkpointing:
         core.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+    gc.freeze()  # The finder collects garbage three times for each size that it tries, and may try dozens.
     with tempfile.TemporaryDirectory() as folder:
         arguments = TrainingArguments(
             folder,

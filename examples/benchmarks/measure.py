@@ -13,7 +13,7 @@ from rows import Row
 from workloads import WORKLOADS, Batch, built
 
 #: The context grows as kernels load, which no cap on the allocator covers.
-_CONTEXT_GROWTH = 200 * 10**6
+_CONTEXT_GROWTH = 300 * 10**6
 
 
 def measure(runner: str, row: Row, *, verbose: bool, profile_to: Path | None, capped: bool = True) -> dict[str, Any]:
