@@ -1,20 +1,24 @@
 """Checks of `Trainer`'s plain arguments."""
 
-import math
-import numbers
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
+from lean_trainer._checks import check_count
+from lean_trainer._inventory import is_metric
 from lean_trainer._memory.host import host_memory
 from lean_trainer._memory.sizes import parse_budget
 from lean_trainer.callbacks import Callback
 
 
 def check_model(model: object) -> None:
+    if isinstance(model, Mapping | list | tuple):
+        raise TypeError(
+            f"model must be a torch.nn.Module, not {type(model).__name__}. Put several in an nn.ModuleDict."
+        )
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
     if not any(parameter.requires_grad for parameter in model.parameters()):
@@ -62,22 +66,6 @@ def resolve_prices(prices: object, device: torch.device) -> list[int] | None:
     return list(filter(None, budgets))
 
 
-def check_count(name: str, value: object) -> None:
-    if not isinstance(value, numbers.Integral) or isinstance(value, bool):
-        raise TypeError(f"{name}={value!r} must be a whole number.")
-    if int(value) < 1:
-        raise ValueError(f"{name}={value!r} must be at least 1.")
-
-
-def check_amount(name: str, value: object, *, zero: bool) -> None:
-    if value is None:
-        return
-    if not isinstance(value, numbers.Real) or isinstance(value, bool):
-        raise TypeError(f"{name}={value!r} must be a number.")
-    if math.isnan(value) or value < 0 or (value == 0 and not zero):
-        raise ValueError(f"{name}={value!r} must be positive. Leave it out for the default.")
-
-
 def check_loss(loss: object) -> None:
     if isinstance(loss, type):
         raise TypeError(f"loss= takes an instance, not the class. Write loss={loss.__name__}().")
@@ -93,12 +81,32 @@ def resolve_callbacks(callbacks: Iterable[Callback]) -> list[Callback]:
     return found
 
 
-def check_fit(loader: Any, epochs: object, steps: object) -> None:
-    for name, value in (("epochs", epochs), ("steps", steps)):
-        if value is not None:
-            check_count(name, value)
+def resolve_metrics(metrics: Any) -> dict[str, Any]:
+    found = {type(metrics).__name__.lower(): metrics} if is_metric(metrics) else metrics or {}
+    if not isinstance(found, Mapping) or not all(callable(value) or is_metric(value) for value in found.values()):
+        raise TypeError(
+            f"metrics= takes a mapping from names to torchmetrics objects or functions of (output, target), "
+            f"not {metrics!r}."
+        )
+    for name in {"loss", "weight"}.intersection(found):
+        raise ValueError(f"A metric cannot be called {name!r}. Give it another name.")
+    return dict(found)
+
+
+def check_loader(name: str, loader: Any) -> None:
     iterable = isinstance(loader, Iterable) or hasattr(loader, "__getitem__")
     if not iterable or isinstance(loader, str | torch.Tensor) or hasattr(loader, "keys"):
         raise TypeError(
-            f"The loader must be an iterable of batches, not a {type(loader).__name__}. For one batch, pass [batch]."
+            f"The {name} must be an iterable of batches, not a {type(loader).__name__}. For one batch, pass [batch]."
         )
+
+
+def check_fit(loader: Any, val_loader: Any, **counts: object) -> None:
+    for name, value in counts.items():
+        if value is not None:
+            check_count(name, value)
+    check_loader("loader", loader)
+    if val_loader is not None:
+        check_loader("val_loader", val_loader)
+    elif counts["val_every"] is not None:
+        raise ValueError("val_every= needs something to validate on. Call fit(loader, val_loader).")

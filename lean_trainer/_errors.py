@@ -33,6 +33,14 @@ class DoubleBackward(BaseException):
     """
 
 
+class Uninvited(BaseException):
+    """The loss calls a module that is not the model's, and the plan has not counted it."""
+
+    def __init__(self, module: Any) -> None:
+        super().__init__("the loss calls another module")
+        self.module = module
+
+
 class OtherRows(BaseException):
     """The batch's rows have turned out to be on other axes, so its profiles no longer hold."""
 

@@ -1,56 +1,66 @@
-"""Turns a loader into the groups of batches that make one update each."""
+"""Turns a loader into the groups of batches that make one update each, and finds its way back to one of them."""
 
 import itertools
-from collections.abc import Callable, Iterable, Sized
-from contextlib import AbstractContextManager, suppress
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 from torch.utils.data import DataLoader
 
+from lean_trainer import _dice, _torch
+from lean_trainer._job import Job
+
 
 class Feed:
-    def __init__(
-        self,
-        loader: Iterable[Any],
-        accumulate: int,
-        epochs: int | None,
-        steps: int | None,
-        watch: Callable[[], AbstractContextManager[Any]],
-        a_step_later: Callable[[], AbstractContextManager[Any]],
-    ) -> None:
-        self._loader = loader
-        self._accumulate = accumulate
-        self._watch, self._a_step_later = watch, a_step_later
+    """`epochs` and `steps` are those still to come. The first of these epochs has had `begun` batches already."""
+
+    def __init__(self, job: Job, loader: Iterable[Any], epochs: int | None, steps: int | None, begun: int) -> None:
+        self._job, self._loader, self._accumulate = job, loader, job.accumulate
+        self._epochs_left, self._steps = epochs, steps
         self._batches: Any = None
         self._ahead: list[Any] | Exception | None = None
-        self._epochs = self._in_epoch = 0
+        self._epochs = 0
+        #: The batches of this epoch that have been trained on, or None between epochs.
+        self._taken: int | None = None
         self._exhausted = False
-        self._steps = steps
-        each = self._steps_per_epoch()
-        #: The updates that the run will have, if that is known, and those that it has begun.
-        self.total = min(filter(None, (steps, epochs and each and epochs * each)), default=None)
+        self._opening: dict[str, Any] = {}
+        self._keeps_its_place = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+        length = self._length()
+        each, rest = (
+            length and -(-count // self._accumulate) for count in (length or 0, max(0, (length or 0) - begun))
+        )
+        by_epochs = (epochs - 1) * each + (rest or 0) if epochs is not None and each else None
+        #: The updates and the epochs that the run will have, if that is known, and the updates that it has begun.
+        self.total = min((max(0, count) for count in (steps, by_epochs) if count is not None), default=None)
+        self.total_epochs = epochs if not each or self.total is None else 1 + -(-(self.total - (rest or 0)) // each)
         self.served = 0
-        #: Whether a hook runs between steps, and so could change what the loader gives next.
+        #: Whether anything runs between steps that could change what the loader gives next, or read its position.
         self.hooked = True
+        self.remembers = False
+        self.watch: Callable[[], AbstractContextManager[Any]] = nullcontext
 
     def steps_to_come(self) -> int:
         """A run of unknown length is taken to last as long again."""
         return self.served if self.total is None else self.total - self.served + 1
 
-    def finished_epoch(self) -> bool:
-        return self._exhausted or self._in_epoch == self._steps_per_epoch()
+    def has_steps(self) -> bool:
+        return self._steps is None or self.served < self._steps
 
-    def _steps_per_epoch(self) -> int | None:
+    def has_epochs(self) -> bool:
+        return self._epochs_left is None or self._epochs < self._epochs_left
+
+    def finished_epoch(self) -> bool:
+        return self._exhausted or self._taken == self._length()
+
+    def _length(self) -> int | None:
         with suppress(TypeError, NotImplementedError):  # A DataLoader over a stream has a __len__ that raises.
             if isinstance(self._loader, Sized):
-                return -(-len(self._loader) // self._accumulate)
+                return len(self._loader)
         return None
 
     def start_epoch(self) -> None:
-        """Makes exactly one iterator an epoch, as a plain loop does, since making one may draw a seed."""
-        self._batches = iter(self._loader)
-        self._epochs += 1
-        self._in_epoch, self._exhausted = 0, False
+        self._open()
         self._ahead = self._fetch()
         if not self._ahead and self._epochs == 1:
             raise ValueError(
@@ -62,23 +72,37 @@ class Feed:
                 "a DataLoader or another iterable that starts anew. The updates so far are kept."
             )
 
+    def _open(self) -> None:
+        """Makes exactly one iterator an epoch, as a plain loop does, since making one may draw a seed."""
+        if self.remembers:
+            generators = _dice.of_training(self._job) | _dice.of_loader(self._loader)
+            self._opening = {"generators": _dice.states(generators), "warm": _torch.has_waiting_workers(self._loader)}
+        self._batches = iter(self._loader)
+        self._epochs += 1
+        self._taken, self._exhausted, self._ahead = 0, False, None
+
+    def leave_epoch(self) -> None:
+        if self.remembers and not self._exhausted and self._ahead is None:
+            self._fetch()  # A sampler may draw when it comes to its end, as it would in a longer run.
+        self._taken, self._batches = None, None
+
     def next(self) -> list[Any]:
         """The next update's batches, or none at the end of the epoch."""
         group, self._ahead = self._fetch() if self._ahead is None else self._ahead, None
         if isinstance(group, Exception):
             raise group
-        self._in_epoch += 1
+        self._taken = (self._taken or 0) + len(group)
         self.served += bool(group)
         self._exhausted = not group
         return group
 
     def peek(self) -> list[Any]:
         """The next update's batches, if fetching them early cannot change them or lose them."""
-        loader = self._loader
+        loader, taken = self._loader, self._taken or 0
         if isinstance(loader, list | tuple):
-            return list(loader[self._in_epoch * self._accumulate : (self._in_epoch + 1) * self._accumulate])
+            return list(loader[taken : taken + self._accumulate])
         early = isinstance(loader, DataLoader) and (loader.num_workers > 0 or not self.hooked)
-        if early and self._ahead is None and self.served != self._steps:
+        if early and self._ahead is None and self.has_steps() and not (self.remembers and self._keeps_its_place):
             try:
                 with self._a_step_later():
                     self._ahead = self._fetch()
@@ -86,6 +110,51 @@ class Feed:
                 self._ahead = error
         return self._ahead if isinstance(self._ahead, list) else []
 
+    @contextmanager
+    def _a_step_later(self) -> Iterator[None]:
+        """A batch that is fetched early may follow a curriculum by the step."""
+        self._job.state.step += 1
+        try:
+            yield
+        finally:
+            self._job.state.step -= 1
+
     def _fetch(self) -> list[Any]:
-        with self._watch():
+        with self.watch():
             return list(itertools.islice(self._batches, self._accumulate))
+
+    def position(self) -> dict[str, Any]:
+        loader: Any = self._loader
+        now = {"generators": _dice.states(_dice.of_loader(loader)), "warm": _torch.has_waiting_workers(loader)}
+        return {
+            "batches": self._taken,
+            "length": self._length(),
+            "loader": loader.state_dict() if self._keeps_its_place else None,
+            **(now if self._taken is None else self._opening),
+        }
+
+    def go_to(self, position: Mapping[str, Any], *, inside: bool) -> None:
+        """Opens the epoch with the same draws, and reads past the batches that have been trained on."""
+        loader: Any = self._loader
+        if inside and position["length"] != self._length():
+            warnings.warn(
+                f"The loader has {self._length()} batches, and had {position['length']} in the checkpoint's run. The "
+                f"epoch goes on after batch {position['batches']}, so it may repeat or miss some samples.",
+                stacklevel=5,
+            )
+        own = self._keeps_its_place and position["loader"] is not None
+        if position["warm"] and getattr(loader, "persistent_workers", False) and not own:
+            iter(loader)  # Only the first epoch of such a loader draws a seed for its workers.
+        if own:
+            loader.load_state_dict(position["loader"])
+        _dice.restore(_dice.of_training(self._job) | _dice.of_loader(loader), position["generators"])
+        if inside:
+            self._open()
+            self._taken = position["batches"]
+            skipped = sum(1 for _ in itertools.islice(self._batches, 0 if own else position["batches"]))
+            if not own and skipped < position["batches"] and self._length() is None:
+                raise ValueError(
+                    f"The checkpoint is at batch {position['batches']} of its epoch, but the loader ends after "
+                    f"{skipped}. Pass the loader of that run, from its start."
+                )
+            self._ahead = None if self._taken else self._fetch()

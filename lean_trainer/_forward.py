@@ -1,7 +1,7 @@
 """Puts strategies in force, and runs one forward pass under them."""
 
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -24,9 +24,9 @@ from lean_trainer.strategies.base import Setup, Strategy
 
 
 @contextmanager
-def applied(job: Job, strategies: Iterable[Strategy], *, trial: bool) -> Iterator[Setup]:
+def applied(job: Job, strategies: Iterable[Strategy], *, trial: bool, evaluating: bool = False) -> Iterator[Setup]:
     """The one place where strategies are applied, and so the owner of their order."""
-    setup = Setup(job.model, job.device, trial, job.findings, job.weights)
+    setup = Setup(job.model, job.device, trial, job.findings, job.weights, _evaluating=evaluating)
     with ExitStack() as stack:
         for strategy in sorted(strategies, key=lambda strategy: strategy.order):
             stack.enter_context(strategy.apply(setup))
@@ -59,7 +59,8 @@ def _unshared(leaf: Any) -> Any:
 
 
 class Forward:
-    def __init__(self, job: Job, setup: Setup) -> None:
+    def __init__(self, job: Job, setup: Setup, compute: Callable[[Any], Loss] | None = None) -> None:
+        self._compute = compute or (lambda batch: Loss.read(job.compute_loss(batch)))
         self._job = job
         self._setup = setup
         #: The loss scale that `Trainer.grad` uses, and whether the last pass called it.
@@ -84,13 +85,14 @@ class Forward:
         try:
             with ExitStack() as contexts:
                 contexts.enter_context(torch.enable_grad())
+                contexts.enter_context(job.guests.watching())
                 for context in self._setup.forward_contexts:
                     contexts.enter_context(context())
                 if self._setup._holders:
                     contexts.enter_context(holding(self._setup._holders))
                 weighting = job.findings.weighting
                 totals = contexts.enter_context(Totals()).found if weighting and weighting.clamped else ()
-                loss = Loss.read(job.compute_loss(batch))
+                loss = self._compute(batch)
                 loss.totals = totals
         finally:
             job.differentiate = None

@@ -105,6 +105,8 @@ class Inventory:
             if type(buffer) is Tensor and id(buffer) not in self._seen and _is_small(buffer):
                 self._seen.add(id(buffer))
                 self.values.append(buffer)
+        if is_metric(module):
+            self.values += [value for value in attributes.values() if type(value) is Tensor]
         for registry in (parameters, buffers, children):
             for item in registry.values():
                 self._visit(item, 0)
@@ -123,12 +125,14 @@ class Stocktaker:
     def __call__(self) -> Inventory:
         self.forget_if_changed()
         if self._last is None:
-            self._last, self._known = Inventory(self._roots, self._written), len(self._written)
+            self._last, self._known = Inventory(self._roots, self._written), len(self._written) + len(self._roots)
         return self._last
 
     def forget_if_changed(self) -> None:
         """An old inventory keeps alive whatever has been replaced."""
-        if self._last is not None and not (self._known == len(self._written) and self._last.unchanged()):
+        if self._last is not None and not (
+            self._known == len(self._written) + len(self._roots) and self._last.unchanged()
+        ):
             self._last = None
 
 
@@ -141,6 +145,12 @@ class Counters:
     def rewind(self) -> None:
         for attributes, key, number in self._found:
             attributes[key] = number
+
+
+def is_metric(value: object) -> bool:
+    """Whether it gathers a figure over many calls, as those of torchmetrics do."""
+    kind = type(value)
+    return hasattr(kind, "compute") and hasattr(kind, "update") and hasattr(kind, "reset")
 
 
 def _is_small(tensor: Tensor) -> bool:

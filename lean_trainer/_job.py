@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lean_trainer import _torch
 from lean_trainer._cutter import Cutter
+from lean_trainer._guests import Guests
 from lean_trainer._inventory import GENERATORS
 from lean_trainer._losses.tally import Weighting
 from lean_trainer._memory.cpu import CpuMeter
@@ -20,9 +20,12 @@ from lean_trainer._memory.cuda import CudaMeter
 from lean_trainer._memory.host import host_memory
 from lean_trainer._memory.meter import Meter
 from lean_trainer._optim import probe
-from lean_trainer._optim.groups import parameters_of, state_tensors
+from lean_trainer._optim.groups import parameters_of, state_tensors, step_additions
+from lean_trainer._optim.masters import SIXTEEN_BITS
 from lean_trainer._optim.scale import LossScale
+from lean_trainer._optim.team import Team, members_of
 from lean_trainer._optim.weights import HOST, Weights
+from lean_trainer._state import State
 
 Replacement = Callable[[Optimizer], Optimizer]
 
@@ -77,13 +80,13 @@ class Findings:
 class Job:
     def __init__(
         self,
-        roots: Sequence[nn.Module],
+        roots: list[nn.Module],
         device: torch.device,
         budget: int | None,
         *,
         compute_loss: Callable[[Any], Any],
         move_batch: Callable[[Any], Any],
-        make_optimizer: Callable[[], Optimizer],
+        make_optimizer: Callable[[], Any],
         cutter: Cutter,
         clip_norm: float | None,
         accumulate: int,
@@ -97,17 +100,26 @@ class Job:
         self.clip_norm = clip_norm
         self.accumulate = accumulate
         self.weights = Weights(roots)
+        self.guests = Guests(roots, self.weights, device)
+        self.state = State()
         self.findings = Findings()
+        self._findings: dict[str | None, Findings] = {None: self.findings}
+        #: For each owner, what gives the tensors that it keeps beside the model, such as a moving average.
+        self.copies: dict[object, Callable[[], Iterable[Tensor]]] = {}
         self.meter = self._meter(device, budget)
         #: `on_before_optimizer_step`, if anyone listens.
         self.before_update: Callable[[], None] | None = None
         #: Whether `compute_loss`, `move_batch` and the optimizer are the user's own.
         self.own_loss = self.own_move = self.own_optimizer = self.named_optimizer = False
-        #: The attributes of the trainer, among which a subclass may keep a generator.
-        self.attributes: dict[str, Any] = {}
         self.loss_scale: LossScale | None = None
         self.updates = 0
+        #: Every parameter that has been planned for an update.
+        self.trained: set[Tensor] = set()
+        #: Optimizer state that stays in its checkpoint until a plan says where it goes, and in what format.
+        self.unread: dict[Tensor, tuple[Optimizer, Callable[[], dict[str, Any]]]] = {}
         self.busy = False
+        #: Makes an unfinished `predict` let go of the model.
+        self.release: Callable[[], None] = lambda: None
         self._offered: set[Tensor] = set()
         #: Serves `Trainer.grad` during a forward pass.
         self.differentiate: Callable[..., tuple[Tensor, ...]] | None = None
@@ -118,7 +130,7 @@ class Job:
     def _meter(self, device: torch.device, budget: int | None) -> Meter:
         if device.type == "cuda":
             return CudaMeter(budget, self.held, device)
-        return CpuMeter(host_memory()[0] if budget is None else budget, self.held)
+        return CpuMeter(host_memory()[0] if budget is None else budget, self.held, self._beside)
 
     @contextmanager
     def on_host(self, wanted: bool) -> Iterator[None]:
@@ -138,8 +150,68 @@ class Job:
         for optimizer in self._optimizers.values():
             yield from state_tensors(optimizer)
 
+    def _beside(self) -> Iterator[Tensor]:
+        yield from self.guests.tensors()
+        for tensors in self.copies.values():
+            yield from tensors()
+
+    @contextmanager
+    def reserving(self, size: int) -> Iterator[None]:
+        """Stands in for what a run will keep on the device."""
+        ballast = [torch.empty(size, dtype=torch.uint8, device=self.device)]
+        self.copies[self] = lambda: ballast
+        try:
+            yield
+        finally:
+            del self.copies[self]
+
+    def arriving_state(self) -> Iterator[tuple[Tensor, dict[str, Any]]]:
+        """Reads what is `unread` into the optimizer, a parameter at a time."""
+        for parameter, (optimizer, read) in list(self.unread.items()):
+            state = optimizer.state[parameter] = read()
+            del self.unread[parameter]
+            yield parameter, state
+
+    def phases(self) -> list[str | None]:
+        """The names of the optimizers, or None for the only one."""
+        return [None] if self.named_optimizer else list(members_of(self.optimizer()))
+
+    def findings_of(self, phase: str | None) -> Findings:
+        if phase not in self._findings:
+            common = self._findings[None]
+            self._findings[phase] = Findings(written=common.written, timings=common.timings)
+        return self._findings[phase]
+
+    @contextmanager
+    def phase(self, name: str | None) -> Iterator[None]:
+        """Inside, `compute_loss` gives that optimizer's loss."""
+        self.state.phase, self.findings = name, self.findings_of(name)
+        if name is not None and isinstance(team := self.optimizer(), Team):
+            team.active = name
+        try:
+            yield
+        finally:
+            self.state.phase, self.findings = None, self._findings[None]
+
+    def resting(self) -> list[Tensor]:
+        """The parameters that train in other phases."""
+        team = self._optimizers.get(None) if self.state.phase else None
+        return [parameter for parameter in team.resting() if parameter.requires_grad] if isinstance(team, Team) else []
+
+    @contextmanager
+    def others_frozen(self) -> Iterator[None]:
+        """Only around passes, since a plan must keep the weights and the state of every phase fit to train."""
+        resting = self.resting()
+        try:
+            for parameter in resting:
+                parameter.requires_grad_(False)
+            yield
+        finally:
+            for parameter in resting:
+                parameter.requires_grad_(True)
+
     def own_generators(self) -> dict[int, Any]:
-        return {id(value): value for value in self.attributes.values() if isinstance(value, GENERATORS)}
+        return {id(value): value for value in self.guests.attributes.values() if isinstance(value, GENERATORS)}
 
     def optimizers(self) -> list[Optimizer]:
         return list(self._optimizers.values())
@@ -148,9 +220,11 @@ class Job:
         """Built on first use, when a subclass is ready and lazy layers have their shapes."""
         if replacement not in self._optimizers:
             built = replacement(self.optimizer()) if replacement else self._make_optimizer()
+            built = Team(built) if Team.is_spec(built) else built  # type: ignore[arg-type]
             if not isinstance(built, Optimizer):
                 raise TypeError(
-                    f"Expected a torch.optim.Optimizer from optimizer= or configure_optimizer, got {built!r}."
+                    "Expected a torch.optim.Optimizer, or a mapping of names to several, from optimizer= or "
+                    f"configure_optimizer, got {built!r}."
                 )
             self._optimizers[replacement] = built
             self._offered = set(self.model.parameters())
@@ -175,7 +249,7 @@ class Job:
     def optimizer_facts(self, replacement: Replacement | None = None) -> probe.OptimizerFacts:
         optimizer = self.optimizer(replacement)
         known = self._facts.get(replacement)
-        outdated = known is not None and known.additions != _torch.step_additions(optimizer)
+        outdated = known is not None and known.additions != step_additions(optimizer)
         if (
             known is None
             or outdated
@@ -187,6 +261,14 @@ class Job:
             with self.meter.measure(None):
                 self._facts[replacement] = probe.measure(optimizer, self.device, sparse)
         return self._facts[replacement]
+
+    def widen_frozen(self) -> bool:
+        """The remedy for frozen 16-bit weights that fail beside fp32 ones. False if it is none here."""
+        frozen = any(not p.requires_grad and p.dtype in SIXTEEN_BITS for p in self.weights.parameters())
+        if self.findings.widen_frozen or not frozen:
+            return False
+        self.findings.widen_frozen = True
+        return True
 
     def trainable(self) -> list[Tensor]:
         """The parameters that are updated, in the optimizer's order."""

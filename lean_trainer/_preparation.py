@@ -36,6 +36,9 @@ def prepared(job: Job, strategies: Iterable[Strategy], *, grain: int, trial: boo
         job.weights.arrange(
             job.device, dtypes, near=near, away=keeping.away, compensated=None if trial else keeping.compensated
         )
+        with job.meter.committed():
+            for parameter, state in () if trial else job.arriving_state():
+                placement.conform(state, parameter, layout, trial=False)
         placement.place(optimizer, layout, job.device)
         job.meter.tidy()
         kind = Rehearsal if trial else FusedAdam if layout.fused else Lender

@@ -2,6 +2,7 @@
 
 import sys
 import time
+from collections.abc import Mapping
 from typing import Any
 
 from tqdm.auto import tqdm
@@ -12,28 +13,35 @@ _SECONDS_BETWEEN_LINES = 10
 
 
 class Progress:
-    def __init__(self, total: int | None) -> None:
-        self._total = total
+    def __init__(self, done: int, to_come: int | None, *, quiet: bool) -> None:
+        self._total, self._quiet = None if to_come is None else done + to_come, quiet
         self._interactive = (sys.stderr is not None and sys.stderr.isatty()) or "ipykernel" in sys.modules
         self._bar: Any = None
-        self._steps = self._reported = 0
+        self._done = self._steps = self._reported = done
         self._since = time.perf_counter()
         self._figures = ""
 
     def say(self, text: str) -> None:
-        tqdm.write(text)
-        if not self._steps:
+        if not self._quiet:
+            tqdm.write(text)
+        if self._steps == self._done:
             self._since = time.perf_counter()  # Planning is not training speed.
 
+    def report(self, step: int, figures: Mapping[str, Any]) -> None:
+        numbers = (f"{name} {value:.4g}" for name, value in figures.items() if isinstance(value, float))
+        self.say(f"after step {step}: {', '.join(numbers)}")
+
     def advance(self, loss: float, peak: int, budget: int) -> None:
+        if self._quiet:
+            return
         self._steps += 1
         self._figures = f"loss {loss:.4g}, memory {format_bytes(peak)} of {format_bytes(budget)}"
         if self._interactive:
             if self._bar is None:
-                self._bar = tqdm(total=self._total, unit="step", dynamic_ncols=True)
+                self._bar = tqdm(total=self._total, initial=self._done, unit="step", dynamic_ncols=True)
             self._bar.set_postfix_str(self._figures, refresh=False)
             self._bar.update()
-        elif self._steps == 1 or time.perf_counter() - self._since >= _SECONDS_BETWEEN_LINES:
+        elif self._steps == self._done + 1 or time.perf_counter() - self._since >= _SECONDS_BETWEEN_LINES:
             self._line()
 
     def close(self) -> None:

@@ -19,6 +19,8 @@ class Entry:
     failed: list[Size] = field(default_factory=list)
     steps: int = 0
     small_batches: int = 0
+    #: False for one from a checkpoint, until it has had its checks and its trial.
+    confirmed: bool = True
 
     def has_fitted(self, size: Size) -> bool:
         return any(size.within(known) for known in self.fitted)

@@ -3,20 +3,20 @@
 import logging
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from lean_trainer import _torch
 from lean_trainer._audit import Audit, OtherCode
 from lean_trainer._batches import Size
-from lean_trainer._errors import BudgetError, DoubleBackward, Unsuitable, summary
+from lean_trainer._errors import BudgetError, DoubleBackward, Uninvited, Unsuitable, summary
 from lean_trainer._feed import Feed
 from lean_trainer._inventory import Stocktaker
 from lean_trainer._job import Job
 from lean_trainer._memory import link
+from lean_trainer._optim.groups import step_additions
 from lean_trainer._planning.plan import Plan
 from lean_trainer._planning.planner import Leaner, Planner, Wishes
 from lean_trainer._planning.sandbox import released
@@ -47,12 +47,12 @@ class Runner:
         self.plan: Plan | None = None
         #: Whether the last step's shapes had all been measured before.
         self.familiar = False
+        self.repertoires: dict[object, Repertoire] = {}
         self._job = job
         self._planner = planner
         self._feed = feed
         self._given = given
         self._announce = announce
-        self._repertoires: dict[object, Repertoire] = {}
         self._in_force: tuple[Entry, Step] | None = None
         self._stack = ExitStack()
         self._shapes: set[frozenset[tuple[int, ...]]] = set()
@@ -63,6 +63,24 @@ class Runner:
         self._in_force = None
         self._stack.close()
 
+    def suspend(self) -> Callable[[], None]:
+        """Takes the plan out of force, and returns what puts it back."""
+        entry = self._in_force and self._in_force[0]
+        self.close()
+
+        def resume() -> None:
+            if entry:  # Where there is no room for it, the next step finds a leaner one.
+                with suppress(torch.OutOfMemoryError), self._job.meter.watch(enforce=False):
+                    self._put_in_force(entry)
+                self._job.weights.reveal()
+
+        return resume
+
+    def begin_with(self, batches: Sequence[Any], plan: Plan) -> None:
+        size = Size.of(list(batches))
+        self._repertoire(size).entries.append(Entry(plan, size, [size]))
+        self._take_up(plan, "")
+
     def settle(self) -> None:
         """Call it before a hook that may read what lives on the host."""
         if self._in_force:
@@ -72,7 +90,7 @@ class Runner:
         size = Size.of(list(batches))
         need = _Need("the model or the kind of batch has changed", preferred=self._given)
         if reason := self._outdated(size):
-            self._repertoires.clear()
+            self.repertoires.clear()
             need = _Need(reason, preferred=self._given)
         for retries in range(_MOST_RETRIES):
             entry = self._entry_for(batches, size, need)
@@ -84,7 +102,7 @@ class Runner:
                     if step.passes.audit:
                         step.passes.audit.learning = not entry.steps
                     outcome = step.run(batches)
-            except (RuntimeError, Unsuitable, DoubleBackward, OtherCode) as error:
+            except (RuntimeError, Unsuitable, DoubleBackward, Uninvited, OtherCode) as error:
                 cause = _cause(error, entry.plan)
                 if cause is None:
                     raise
@@ -140,7 +158,7 @@ class Runner:
             steady = plan.predicted_bytes - plan._planning_excess
             leaner = Leaner(int(_LEANER ** (1 + retries) * steady), None if retries else plan.fidelity)
             return _Need("the step ran out of memory", leaner)
-        self._repertoires.clear()
+        self.repertoires.clear()
         # Such a strategy would notice the next change only in the backward pass, which is too late for a retry.
         rigid = [strategy.name for strategy in plan.strategies if strategy._rigid and not strategy._idle]
         if isinstance(error, OtherCode) and rigid and not plan._retryable:
@@ -149,6 +167,9 @@ class Runner:
             return _Need(str(error), preferred=plan)
         if isinstance(error, Unsuitable):
             self._planner.reject(plan, released(error))
+            return _Need(str(error))
+        if isinstance(error, Uninvited):
+            self._job.guests.admit(error.module, self._job.meter.budget)
             return _Need(str(error))
         self._job.findings.double_backward = True
         return _Need("the loss now differentiates itself")
@@ -170,14 +191,25 @@ class Runner:
         groups = [group["params"] for optimizer in self._job.optimizers()[:1] for group in optimizer.param_groups]
         trainable = tuple(p.requires_grad for parameters in (inventory.parameters, *groups) for p in parameters)
         modes = tuple(module.training for module in inventory.modules)
-        kind = size.kind, trainable, tuple(map(len, groups)), modes, _torch.step_additions(self._job.optimizer())
-        return self._repertoires.setdefault(kind, Repertoire())
+        kind = size.kind, trainable, tuple(map(len, groups)), modes, step_additions(self._job.optimizer())
+        return self.repertoires.setdefault(kind, Repertoire())
 
     def _entry_for(self, batches: Sequence[Any], size: Size, need: _Need) -> Entry:
         repertoire = self._repertoire(size)
         entry = repertoire.choose(size, self.plan._layout if self.plan and link.is_remote(self._job.device) else None)
         if entry is None:
             return self._add(batches, size, need)
+        if not entry.confirmed:
+            self.close()
+            if plan := self._planner.confirm(batches, entry.plan):
+                entry.plan, entry.confirmed = plan, True
+                self._take_up(plan, "" if self.plan is None else "it is the checkpoint's for such batches")
+            elif entry.has_fitted(size):
+                repertoire.entries.remove(entry)
+                return self._entry_for(batches, size, need)
+            else:
+                entry.failed.append(size)
+                return self._entry_for(batches, size, self._larger_batch())
         if not entry.has_fitted(size) and not entry.plan._retryable:
             # A step that updates inside backward cannot be taken back, so a new size gets a trial first.
             self.close()
@@ -200,19 +232,23 @@ class Runner:
         plan = self._planner.plan(batches, Wishes(need.preferred, need.leaner, self._feed.steps_to_come()))
         entry = Entry(plan, size, [size])
         self._repertoire(size).entries.append(entry)
-        if self.plan is None:
-            self._announce(plan, "" if need.preferred in (None, plan) else "the given plan does not suit this batch")
-        elif plan != self.plan:
-            self._announce(plan, need.reason)
-        self.plan = plan
+        first = "" if need.preferred in (None, plan) else "the given plan does not suit this batch"
+        self._take_up(plan, need.reason if self.plan else first)
         return entry
+
+    def _take_up(self, plan: Plan, reason: str) -> None:
+        self._job.trained.update(self._job.trainable())
+        if plan != self.plan:
+            self._announce(plan, reason)
+        self.plan = plan
 
     def _put_in_force(self, entry: Entry) -> Step:
         if self._in_force is None or self._in_force[0] is not entry or self._in_force[1].updater.reloaded:
             self.close()
             plan = self.plan = entry.plan
             step = self._stack.enter_context(prepared(self._job, plan.strategies, grain=plan._grain, trial=False))
-            step.look_ahead = self._feed.peek
+            if self._job.state.phase is None:  # Otherwise this batch has other passes to come, with their own draws.
+                step.look_ahead = self._feed.peek
             if any(strategy._checked for strategy in plan.strategies):
                 step.passes.audit = self._audits.setdefault(plan, Audit())
             self._in_force = entry, step

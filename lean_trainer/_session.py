@@ -1,7 +1,7 @@
-"""Takes the model in for one `fit` or `plan`, and gives it back as it came."""
+"""Takes the model in for one `fit`, `plan` or `evaluate`, and gives it back as it came."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 
 import torch
 from torch import nn
@@ -12,8 +12,9 @@ from lean_trainer._optim.weights import HOST
 
 
 @contextmanager
-def session(job: Job, *, training: bool) -> Iterator[None]:
+def session(job: Job, *, training: bool, train_mode: bool = True) -> Iterator[None]:
     """After training the model stays on the device if it fits there. Otherwise it goes where it came from."""
+    job.release()
     if job.busy:
         raise RuntimeError("fit, plan and verify cannot be called from a hook. Call them before or after fit.")
     job.weights.forget_overwritten()
@@ -22,7 +23,7 @@ def session(job: Job, *, training: bool) -> Iterator[None]:
     grads = {} if training else {p: p.grad for p in parameters if p.grad is not None}
     updates = job.updates
     gradients.clear(parameters)
-    with job.meter.session(), _train_mode(job.model):
+    with job.meter.session(), _train_mode(job.model) if train_mode else nullcontext(), job.guests.visiting():
         try:
             job.busy = True
             yield
@@ -35,6 +36,7 @@ def session(job: Job, *, training: bool) -> Iterator[None]:
 
 def _hand_back(job: Job, *, trained: bool) -> None:
     gradients.clear(job.weights.parameters())
+    list(job.arriving_state())
     if job.weights.any_lazy():
         return
     with job.meter.watch(enforce=False):
@@ -63,3 +65,17 @@ def _train_mode(model: nn.Module) -> Iterator[None]:
     finally:
         for module, training in modes.items():
             module.training = training
+
+
+@contextmanager
+def eval_mode(job: Job) -> Iterator[None]:
+    modes = {module: module.training for module in job.weights.modules()}
+    try:
+        for root in job.roots:
+            root.eval()
+        yield
+    finally:
+        for module, training in modes.items():  # Through `train`, since some layers undo there what `eval` did.
+            if module.training != training:
+                module.train(training)
+                module.training = training

@@ -36,7 +36,7 @@ class Snapshot:
         self._take()
 
     def _take(self) -> None:
-        self._states = list(map(_get_state, self._generators))
+        self._states = list(map(get_state, self._generators))
         with _torch.without_function_modes():
             self._copies = _clones(self._values)
             self._marks = list(map(_torch.version, self._registered))
@@ -76,11 +76,11 @@ class Snapshot:
                 _torch.copy_all([self._values[at].data for at in group], [self._copies[at] for at in group])
         if generators:
             for generator, state in zip(self._generators, self._states, strict=True):
-                _set_state(generator, state)
+                set_state(generator, state)
 
     def generators_moved(self) -> bool:
         pairs = zip(self._generators, self._states, strict=True)
-        return any(_as_bytes(_get_state(generator)) != _as_bytes(state) for generator, state in pairs)
+        return any(_as_bytes(get_state(generator)) != _as_bytes(state) for generator, state in pairs)
 
     @contextmanager
     def revisited(self) -> Iterator[None]:
@@ -123,7 +123,7 @@ def _refill(container: Any, contents: Any) -> None:
         refill(contents)
 
 
-def _get_state(generator: Any) -> Any:
+def get_state(generator: Any) -> Any:
     if isinstance(generator, torch.Generator):
         return generator.clone_state()
     if isinstance(generator, np.random.Generator):
@@ -133,7 +133,7 @@ def _get_state(generator: Any) -> Any:
     return generator.getstate() if hasattr(generator, "getstate") else generator.get_state()
 
 
-def _set_state(generator: Any, state: Any) -> None:
+def set_state(generator: Any, state: Any) -> None:
     if isinstance(generator, torch.Generator):
         with _torch.unobserved():
             generator.set_state(state.get_state())

@@ -58,7 +58,7 @@ class Step:
         #: When the host had queued the last step's passes.
         self.queued_at = 0.0
         self._job = job
-        self._inventory = Stocktaker(job.roots, job.findings.written)
+        self._inventory = Stocktaker(job.guests.everyone, job.findings.written)
         self.passes = Passes(job, setup, updater.layout, self._inventory)
         self._parameters = job.trainable()
         self._everything = job.weights.parameters()
@@ -88,7 +88,7 @@ class Step:
         self.setup._audited = self.setup.trial or first or (job.updates & (job.updates - 1) == 0 < job.updates)
         self.setup._audited &= not self.setup._timed
         try:
-            with ExitStack() as contexts:
+            with job.others_frozen(), ExitStack() as contexts:
                 for context in self.setup._step_contexts:
                     contexts.enter_context(context())
                 self._reserve_uploads(batches[0])

@@ -1,6 +1,6 @@
 """Every private name of torch that the package uses."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -102,6 +102,10 @@ def copy_all(targets: list[Tensor], sources: list[Tensor], *, non_blocking: bool
     torch._foreach_copy_(targets, sources, non_blocking)
 
 
+def lerp_all(targets: list[Tensor], ends: list[Tensor], share: float) -> None:
+    torch._foreach_lerp_(targets, ends, share)
+
+
 def add_to_all(tensors: list[Tensor], number: int) -> None:
     torch._foreach_add_(tensors, number)
 
@@ -147,6 +151,23 @@ def move_own_tensors(module: nn.Module, device: torch.device) -> None:
         module._apply(lambda tensor: tensor.to(device), recurse=False)
     else:
         module.to(device)
+
+
+def persistent_buffers(modules: Iterable[nn.Module]) -> set[Tensor]:
+    """Those that are in a `state_dict`."""
+    return {
+        b for m in modules for name, b in m.named_buffers(recurse=False) if name not in m._non_persistent_buffers_set
+    }
+
+
+def set_buffer(module: nn.Module, name: str, value: Tensor) -> None:
+    if name in module._buffers:
+        module._buffers[name] = value
+
+
+def has_waiting_workers(loader: Any) -> bool:
+    """Whether a `DataLoader` has kept its workers from an earlier epoch."""
+    return isinstance(loader, torch.utils.data.DataLoader) and getattr(loader, "_iterator", None) is not None
 
 
 def attention_kernels() -> list[SDPBackend]:

@@ -1,50 +1,44 @@
-"""The training loop and its hooks."""
+"""The trainer: its arguments, its methods, and what a subclass overrides. The loop itself is `_run.Run`."""
 
 import dataclasses
 import functools
-import itertools
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager
-from dataclasses import dataclass, field
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lean_trainer import _arguments, _batches
+from lean_trainer import _arguments, _batches, _checks
 from lean_trainer._cutter import Cutter
+from lean_trainer._evaluation.evaluator import Evaluator
 from lean_trainer._feed import Feed
+from lean_trainer._hooks import Hooks, overrides
 from lean_trainer._job import Job
 from lean_trainer._losses.objective import Objective
-from lean_trainer._optim.choice import OptimizerChoice, Schedule
+from lean_trainer._optim.choice import OptimizerChoice
+from lean_trainer._optim.pacing import Schedules
+from lean_trainer._optim.team import Team
+from lean_trainer._optim.weights import HOST
+from lean_trainer._phases import Planners, Stepper
 from lean_trainer._planning.plan import Plan
-from lean_trainer._planning.planner import Planner, Wishes
+from lean_trainer._planning.planner import Wishes
 from lean_trainer._planning.prices import usual_budgets
 from lean_trainer._planning.profiling import initialise_lazy_layers
 from lean_trainer._planning.rules import Rules, traits_of
 from lean_trainer._progress import Progress
-from lean_trainer._runner import Runner
+from lean_trainer._run import Run, Validation
+from lean_trainer._saving.changes import Changes
+from lean_trainer._saving.checkpoint import resuming
+from lean_trainer._saving.export import export
 from lean_trainer._session import session
-from lean_trainer._step import Outcome
+from lean_trainer._state import State
 from lean_trainer._verify import Verification, verify
 from lean_trainer.callbacks import Callback
 from lean_trainer.strategies import Strategy
-
-#: This many steps in a row without a finite loss and gradient stop the run.
-_PATIENCE = 3
-
-
-@dataclass
-class State:
-    """`step` and `epoch` count what has been finished, over all fits. `skipped` counts steps without an update."""
-
-    step: int = 0
-    epoch: int = 0
-    loss: float | None = None
-    metrics: dict[str, float] = field(default_factory=dict)
-    skipped: int = 0
 
 
 @dataclass(frozen=True)
@@ -61,6 +55,7 @@ class Trainer:
         budget: "12GB", "12GiB", "80%" of the device, or an int of bytes. None is what is free.
         loss: `loss(output, target)`. By default the model's own, or a guess from the first batch's targets.
         optimizer: A name, a mapping with "name" and options, a function of the parameters, or an optimizer.
+            Several that take turns are a mapping from their names to optimizers.
         lr: The rate for a named optimizer, or for the default, which is AdamW at 1e-4.
         scheduler: A name, a mapping, a function of the optimizer, or a scheduler. It steps once an update.
         clip_norm: The limit for the global norm of the gradient.
@@ -69,6 +64,8 @@ class Trainer:
             "any", or "auto", which is "standard" while anything fits there.
         strategies: Names or instances that the plan must use.
         exclude: Names that it may not use.
+        metrics: For evaluation: torchmetrics objects, or functions of (output, target), by name.
+        quiet: Prints nothing but warnings.
     """
 
     def __init__(
@@ -87,22 +84,26 @@ class Trainer:
         exclude: Iterable[str] = (),
         callbacks: Iterable[Callback] = (),
         device: str | int | torch.device | None = None,
+        metrics: Mapping[str, Any] | None = None,
+        quiet: bool = False,
     ) -> None:
         _arguments.check_model(model)
-        _arguments.check_count("accumulate", accumulate)
-        _arguments.check_amount("lr", lr, zero=True)
-        _arguments.check_amount("clip_norm", clip_norm, zero=False)
+        _checks.check_count("accumulate", accumulate)
+        _checks.check_amount("lr", lr, zero=True)
+        _checks.check_amount("clip_norm", clip_norm, zero=False)
         _arguments.check_loss(loss)
         self.model = model
-        self.state = State()
         self.callbacks = _arguments.resolve_callbacks(callbacks)
         # Two underscores keep these apart from whatever a subclass calls its own attributes.
         self.__objective = Objective(loss)
         self.__choice = OptimizerChoice(optimizer, lr, model)
-        self.__schedule = Schedule(scheduler, optimizer)
+        named = self.__choice.named and not overrides(self, Trainer, "configure_optimizer")
+        self.__schedules = Schedules(scheduler, optimizer, one_optimizer=named)
         self.__rules = Rules.parse(model, fidelity, strategies, exclude)
-        self.__stopping = False
-        self.__bad_steps = 0
+        self.__hooks = Hooks(self, Trainer)
+        self.__quiet = quiet
+        self.__run: Run | None = None
+        self.__plans: dict[str | None, Plan] = {}
         place = _arguments.resolve_device(device)
         self.__job = job = Job(
             [model, loss] if isinstance(loss, nn.Module) else [model],
@@ -111,18 +112,22 @@ class Trainer:
             compute_loss=lambda batch: self.compute_loss(batch),
             move_batch=lambda batch: self.move_batch(batch),
             make_optimizer=lambda: self.configure_optimizer(),
-            cutter=Cutter(self.split_batch if _overrides(self, Trainer, "split_batch") else None),
+            cutter=Cutter(self.split_batch if overrides(self, Trainer, "split_batch") else None),
             clip_norm=clip_norm,
             accumulate=accumulate,
         )
-        job.attributes = vars(self)
-        job.own_loss = loss is not None or _overrides(self, Trainer, "compute_loss")
-        job.own_move = _overrides(self, Trainer, "move_batch")
-        job.own_optimizer = self.__choice.given or _overrides(self, Trainer, "configure_optimizer")
-        job.named_optimizer = self.__choice.named and not _overrides(self, Trainer, "configure_optimizer")
-        self.__connect_gradient_hook()
+        self.state: State = job.state
+        metrics = _arguments.resolve_metrics(metrics)
+        job.guests.attributes, job.guests.invited = vars(self), list(metrics.values())
+        job.own_loss = loss is not None or overrides(self, Trainer, "compute_loss")
+        job.own_move = overrides(self, Trainer, "move_batch")
+        job.own_optimizer = self.__choice.given or overrides(self, Trainer, "configure_optimizer")
+        job.named_optimizer = named
+        self.__hooks.connect(job)
         self.__rules.check(traits_of(job, with_optimizer=False), own_optimizer=job.own_optimizer)
-        self.__planner = Planner(job, self.__rules)
+        self.__planners = Planners(job, self.__rules)
+        self.__changes = Changes(job)
+        self.__evaluator = Evaluator(job, self.__rules, self.__objective, metrics, self.__borrowed, self.__last_plans)
 
     @property
     def budget(self) -> int:
@@ -134,12 +139,14 @@ class Trainer:
         return self.__job.device
 
     @property
-    def optimizer(self) -> Optimizer:
-        return self.__job.optimizer()
+    def optimizer(self) -> Any:
+        """The optimizer, or a mapping from names to several."""
+        optimizer = self.__job.optimizer()
+        return dict(optimizer.members) if isinstance(optimizer, Team) else optimizer
 
     @property
     def scheduler(self) -> Any:
-        return self.__schedule.scheduler
+        return self.__schedules.schedulers
 
     def plan(self, batch: Any, *, steps: int | None = None, prices: bool | Iterable[str | int] = False) -> Plan:
         """The plan for batches like this one. Trains nothing and changes nothing.
@@ -149,76 +156,99 @@ class Trainer:
             prices: Budgets at which to predict the speed for each fidelity, or True for some around this one.
         """
         if steps is not None:
-            _arguments.check_count("steps", steps)
+            _checks.check_count("steps", steps)
         budgets = usual_budgets(self.budget) if prices is True else _arguments.resolve_prices(prices, self.device)
-        with self.__planned(batch, Wishes(steps=steps or 0, prices=budgets)) as plan:
-            return plan
+        with self.__planned(batch, Wishes(steps=steps or 0, prices=budgets)) as plans:
+            return self.__with_loss_note(Plan._of_phases(plans))
 
     def fit(
         self,
         loader: Iterable[Any],
+        val_loader: Iterable[Any] | None = None,
         *,
         epochs: int | None = None,
         steps: int | None = None,
+        resume: str | os.PathLike[str] | None = None,
         plan: Plan | None = None,
+        val_every: int | None = None,
     ) -> Result:
-        """Trains for `epochs` or `steps`, whichever ends first, or for one epoch. `plan` is used while it fits."""
-        _arguments.check_fit(loader, epochs, steps)
+        """Trains for `epochs` or `steps`, whichever ends first, or for one epoch.
+
+        Args:
+            val_loader: Is evaluated after each epoch, or every `val_every` steps, and when the run ends.
+            resume: A folder of checkpoints. The run goes on from the newest, and `epochs` and `steps` are totals.
+            plan: Is used while it fits.
+        """
+        _arguments.check_fit(loader, val_loader, epochs=epochs, steps=steps, val_every=val_every)
         self.__rules.check_plan(plan)
         epochs = 1 if epochs is None and steps is None else epochs
-        job, losses = self.__job, list[float]()
-        self.__stopping, self.__bad_steps = False, 0
+        job, validation = (
+            self.__job,
+            None if val_loader is None else Validation(val_loader, val_every, self.__evaluator.evaluate),
+        )
+        job.state = self.state
+        with ExitStack() as stack:
+            checkpoint = stack.enter_context(resuming(job, resume))
+            done, begun = (self.state, checkpoint["data"]["batches"] or 0) if checkpoint else (State(), 0)
+            feed = Feed(job, loader, epochs and epochs - done.epoch, steps and steps - done.step, begun)
+            progress = Progress(done.step, feed.total, quiet=self.__quiet)
+            announce = functools.partial(self.__announce, progress)
+            stepper = Stepper(job, self.__planners, feed, plan, announce, lambda names: self.choose_phases(names))
+            run = Run(
+                job, self.__hooks, feed, stepper, self.__schedules, validation, self.__changes, progress, self.__meet
+            )
+            with (
+                run.interrupts.held_back(),
+                session(job, training=True),
+                closing(progress),
+                closing(stepper),
+                self.__running(run),
+            ):
+                run.go(checkpoint)
+        peak = job.meter.peak
+        self.__hooks.fire("on_fit_end")
+        last = Plan._of_phases(stepper.plans) if stepper.plans else Plan((), 0)
+        return Result(run.losses, peak, self.__with_loss_note(last))
 
-        def fetching() -> AbstractContextManager[Any]:
-            return job.meter.watch(enforce=False, familiar=runner.familiar)
+    def evaluate(self, loader: Iterable[Any]) -> dict[str, Any]:
+        """The loss and the metrics in eval mode, as if over one large batch."""
+        _arguments.check_loader("loader", loader)
+        return self.__evaluator.evaluate(loader)
 
-        feed = Feed(loader, job.accumulate, epochs, steps, fetching, self.__a_step_later)
-        progress = Progress(feed.total)
-        runner = Runner(job, self.__planner, feed, plan, functools.partial(self.__announce, progress))
+    def predict(self, loader: Iterable[Any]) -> Iterator[Any]:
+        """Yields each batch's output in eval mode, on the host."""
+        _arguments.check_loader("loader", loader)
+        return self.__evaluator.predict(loader, lambda batch: self.compute_output(batch))
 
-        def going_on() -> bool:
-            return not self.__stopping and len(losses) != steps
-
-        with session(job, training=True), closing(runner), closing(progress):
-            self.__fire("on_fit_start")
-            self.__connect_gradient_hook()
-            feed.hooked = self.__listens("on_step_end")
-            for _ in itertools.takewhile(lambda _: going_on(), itertools.count() if epochs is None else range(epochs)):
-                self.__fire("on_epoch_start")
-                feed.start_epoch()
-                while going_on() and (batches := feed.next()):
-                    if not losses:
-                        self.__objective.decide(batches[0])
-                        initialise_lazy_layers(job, batches[0])
-                        self.__schedule.start(self.optimizer, feed.total)
-                    outcome = runner.step(batches)
-                    del batches
-                    losses.append(outcome.loss)
-                    self.__finish_step(outcome, progress)
-                    if feed.hooked:
-                        runner.settle()
-                    self.__fire("on_step_end")
-                self.state.epoch += feed.finished_epoch()
-                runner.settle()
-                self.__fire("on_epoch_end")
-            if 0 < len(losses) == self.__bad_steps:
-                raise _diverged(outcome, len(losses))
-        self.__fire("on_fit_end")
-        return Result(losses, job.meter.peak, self.__with_loss_note(runner.plan or Plan((), 0)))
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Writes the model with its `save_pretrained` if it has one, and as `model.safetensors` otherwise."""
+        path, job = _checks.as_path("The folder", folder), self.__job
+        job.release()
+        with ExitStack() as stack:
+            if self.__run is not None:
+                stack.enter_context(self.__borrowed())
+                if not job.weights.is_as_arrived():
+                    with job.meter.watch(enforce=False):
+                        job.weights.hand_back(HOST)
+            export(self.model, path)
 
     def verify(self, batch: Any) -> Verification:
         """Compares the plan's loss, gradients and buffers with the plain step's, and prints the differences.
 
         Changes nothing. The result is true if rounding explains them.
         """
-        with self.__planned(batch, Wishes()) as plan:
-            found = verify(self.__job, plan, batch)
-        print(plan, found, sep="\n")
-        return found
+        found = []
+        with self.__planned(batch, Wishes()) as plans:
+            for phase, plan in plans.items():
+                with self.__job.phase(phase):
+                    found.append(verify(self.__job, plan, batch))
+                print(self.__with_loss_note(Plan._of_phases({phase: plan})), found[-1], sep="\n")
+        return max(found, key=lambda each: (not each.ok, each.gradients))
 
     def stop(self) -> None:
         """Ends the run after the current step. Call it from a hook."""
-        self.__stopping = True
+        if self.__run is not None:
+            self.__run.stopping = True
 
     def grad(self, outputs: Tensor | Sequence[Tensor], inputs: Any, *args: Any, **keywords: Any) -> tuple[Tensor, ...]:
         """`torch.autograd.grad` with `create_graph=True`, right under autocast and a loss scale."""
@@ -237,10 +267,21 @@ class Trainer:
         """
         return self.__objective(self.model, batch)
 
-    def configure_optimizer(self) -> Optimizer:
-        """Called once. Frozen parameters are included, so that they train if they are unfrozen later."""
+    def configure_optimizer(self) -> Optimizer | Mapping[str, Optimizer]:
+        """Called once. Several optimizers take turns, each with `state.phase` set to its name.
+
+        The default includes frozen parameters, so that they train if they are unfrozen later.
+        """
         parameters = dict.fromkeys(p for root in self.__job.roots for p in root.parameters())
         return self.__choice.build([p for p in parameters if p.is_floating_point() or p.is_complex()], self.device)
+
+    def choose_phases(self, names: list[str]) -> Sequence[str]:
+        """With several optimizers, those that take a turn on this step's batch, in their order."""
+        return names
+
+    def compute_output(self, batch: Any) -> Any:
+        """What `predict` yields. It may be called more than once for a batch, and on parts of it."""
+        return self.__objective.output(self.model, batch)
 
     def move_batch(self, batch: Any) -> Any:
         """Moves a batch, or a piece of one, to `self.device`."""
@@ -262,6 +303,9 @@ class Trainer:
     def on_step_end(self) -> None:
         pass
 
+    def on_validation_end(self) -> None:
+        """The figures are in `self.state.metrics`, as "val_loss" and so on."""
+
     def on_epoch_end(self) -> None:
         pass
 
@@ -269,48 +313,41 @@ class Trainer:
         pass
 
     @contextmanager
-    def __planned(self, batch: Any, wishes: Wishes) -> Iterator[Plan]:
-        self.__connect_gradient_hook()
-        with session(self.__job, training=False), self.__objective.for_now(batch):
-            yield self.__with_loss_note(self.__planner.plan([batch], wishes))
+    def __planned(self, batch: Any, wishes: Wishes) -> Iterator[dict[str | None, Plan]]:
+        job = self.__job
+        self.__hooks.connect(job)
+        with session(job, training=False), self.__objective.for_now(batch):
+            initialise_lazy_layers(job, batch)
+            with job.reserving(sum(callback._bytes_to_come(job) for callback in self.callbacks)):
+                yield self.__planners.plan([batch], wishes)
 
     @contextmanager
-    def __a_step_later(self) -> Iterator[None]:
-        """A batch that is fetched early may follow a curriculum by the step."""
-        self.state.step += 1
+    def __running(self, run: Run) -> Iterator[None]:
+        self.__run = run
         try:
             yield
         finally:
-            self.state.step -= 1
+            self.__job.release()
+            self.__run, self.__plans = None, self.__last_plans()
 
-    def __fire(self, hook: str) -> None:
-        getattr(self, hook)()
-        for callback in self.callbacks:
-            getattr(callback, hook)(self)
-
-    def __connect_gradient_hook(self) -> None:
-        hook = "on_before_optimizer_step"
-        self.__job.before_update = functools.partial(self.__fire, hook) if self.__listens(hook) else None
-
-    def __listens(self, hook: str) -> bool:
-        return _overrides(self, Trainer, hook) or any(_overrides(c, Callback, hook) for c in self.callbacks)
-
-    def __finish_step(self, outcome: Outcome, progress: Progress) -> None:
-        state = self.state
-        state.step += 1
-        state.loss, state.metrics = outcome.loss, outcome.metrics
-        if outcome.skipped is None:
-            self.__schedule.step(self.optimizer)
-            self.__bad_steps = 0
+    @contextmanager
+    def __borrowed(self) -> Iterator[None]:
+        """The model without a plan in force."""
+        job = self.__job
+        job.release()
+        if self.__run is None:
+            with session(job, training=False, train_mode=False):
+                yield
         else:
-            state.skipped += 1
-            progress.say(f"Step {state.step} skipped: {outcome.skipped}.")
-            if not outcome.rescaled:
-                warnings.warn(f"Step {state.step} made no update: {outcome.skipped}.", stacklevel=3)
-                self.__bad_steps += 1
-            if self.__bad_steps == _PATIENCE:
-                raise _diverged(outcome, _PATIENCE)
-        progress.advance(outcome.loss, self.__job.meter.peak, self.budget)
+            with self.__run.paused():
+                yield
+
+    def __last_plans(self) -> dict[str | None, Plan]:
+        return (self.__run and self.__run.stepper.plans) or self.__plans
+
+    def __meet(self, batch: Any) -> None:
+        self.__objective.decide(batch)
+        initialise_lazy_layers(self.__job, batch)
 
     def __announce(self, progress: Progress, plan: Plan, reason: str) -> None:
         preface = f"New plan at step {self.state.step + 1}: {reason}.\n" if reason else ""
@@ -319,15 +356,3 @@ class Trainer:
     def __with_loss_note(self, plan: Plan) -> Plan:
         note = self.__objective.note and f"loss: {self.__objective.note}"
         return dataclasses.replace(plan, _notes=(*plan._notes, note)) if note and note not in plan._notes else plan
-
-
-def _overrides(instance: object, base: type, name: str) -> bool:
-    return getattr(getattr(instance, name), "__func__", None) is not getattr(base, name)
-
-
-def _diverged(outcome: Outcome, steps: int) -> FloatingPointError:
-    return FloatingPointError(
-        f"The loss or its gradient was non-finite for {steps} step{'s' * (steps > 1)} in a row "
-        f"({outcome.skipped}). The model has its last good weights. Check the data for NaN, lower the "
-        "learning rate, or set clip_norm=."
-    )

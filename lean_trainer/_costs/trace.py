@@ -140,7 +140,7 @@ class Tracer(_torch.TorchDispatchMode):
             for name, module in self._model.named_modules():
                 if can_patch(module):
                     stack.enter_context(patched(module, self._call, name))
-            stack.enter_context(on_gradient((p for p in self._parameters if p.requires_grad), self._arrive))
+            stack.enter_context(on_gradient(self._parameters, self._arrive))
             stack.enter_context(self)
             with ExitStack() as saving:
                 if hooks:

@@ -1,15 +1,17 @@
 """From a batch to a loss, when `compute_loss` is not overridden."""
 
 import dataclasses
+import inspect
 import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 
 LossFunction = Callable[[Any, Any], Any]
 _Guess = Callable[[nn.Module, Tensor, Tensor], Tensor]
@@ -24,6 +26,8 @@ class Objective:
         self._decided = False
         #: Says which loss was guessed, once one has been used.
         self.note: str | None = None
+        #: Is shown each output and its target.
+        self.observer: Callable[[Any, Any], None] | None = None
 
     def decide(self, batch: Any) -> None:
         """Looks at the first whole batch, since a piece of it could mislead."""
@@ -53,8 +57,7 @@ class Objective:
             vars(self).update(before)
 
     def __call__(self, model: nn.Module, batch: Any) -> Any:
-        if dataclasses.is_dataclass(batch) and not isinstance(batch, Mapping):
-            batch = {field.name: getattr(batch, field.name) for field in dataclasses.fields(batch)}
+        batch = _as_keywords(batch)
         if isinstance(batch, Mapping):
             return self._from_keywords(model, dict(batch))
         if not isinstance(batch, list | tuple) or len(batch) < 2:
@@ -64,30 +67,45 @@ class Objective:
             )
         *inputs, target = batch
         if self._loss is not None:
-            return self._loss(model(*inputs), target)
+            return self._loss(self._observed(model(*inputs), target), target)
         if self._guess is None:
             raise ValueError(
                 f"Cannot tell which loss to use: {self._doubt}. Pass loss=, for example "
                 "loss=torch.nn.BCEWithLogitsLoss() or loss=torch.nn.MSELoss()."
             )
         self.note = _GUESSES[self._guess]
-        output = model(*inputs)
+        output = self._observed(model(*inputs), target)
         output = getattr(output, "logits", output)
         if not isinstance(output, Tensor):
             raise TypeError(f"The model returned a {type(output).__name__}, not a tensor. Pass loss= to read it.")
         return self._guess(model, output, target)
 
+    def output(self, model: nn.Module, batch: Any) -> Any:
+        """The model's output for a batch that may or may not have a target."""
+        batch = _as_keywords(batch)
+        if isinstance(batch, Mapping):
+            unwanted = _target_key(batch) if self._loss is not None else None
+            return model(**{key: value for key, value in batch.items() if key != unwanted})
+        if not isinstance(batch, list | tuple) or isinstance(batch, PackedSequence):
+            return model(batch)
+        return model(*(batch[:-1] if len(batch) > 1 and _takes(model, len(batch) - 1) else batch))
+
+    def _observed(self, output: Any, target: Any) -> Any:
+        if self.observer is not None and target is not None:
+            self.observer(output.get("logits", output) if isinstance(output, Mapping) else output, target)
+        return output
+
     def _from_keywords(self, model: nn.Module, keywords: dict[str, Any]) -> Any:
+        key = _target_key(keywords)
         if self._loss is not None:
-            key = next((key for key in _TARGET_KEYS if key in keywords), None)
             if key is None:
                 raise ValueError(
                     f"The batch has no target for loss=: its keys are {list(keywords)}. "
                     "Name the target 'labels', or override compute_loss(self, batch)."
                 )
             target = keywords.pop(key)
-            return self._loss(model(**keywords), target)
-        output = model(**keywords)
+            return self._loss(self._observed(model(**keywords), target), target)
+        output = self._observed(model(**keywords), keywords.get(key or ""))
         if isinstance(output, Tensor) and output.numel() == 1:
             return output
         loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
@@ -97,6 +115,26 @@ class Objective:
                 "(often 'labels') to the batch, pass loss=, or override compute_loss(self, batch)."
             )
         return loss
+
+
+def _as_keywords(batch: Any) -> Any:
+    if dataclasses.is_dataclass(batch) and not isinstance(batch, Mapping):
+        return {entry.name: getattr(batch, entry.name) for entry in dataclasses.fields(batch)}
+    return batch
+
+
+def _target_key(keywords: Mapping[str, Any]) -> str | None:
+    return next((key for key in _TARGET_KEYS if key in keywords), None)
+
+
+def _takes(model: nn.Module, count: int) -> bool:
+    try:
+        inspect.signature(model.forward).bind(*range(count))
+    except TypeError:
+        return False
+    except ValueError:  # TorchScript has no signature.
+        pass
+    return True
 
 
 def _cross_entropy(model: nn.Module, output: Tensor, target: Tensor) -> Tensor:
@@ -143,9 +181,11 @@ class Loss:
     weight: Any
     #: The totals that the forward pass took, if they were recorded.
     totals: Sequence[Tensor] = ()
+    #: Whatever else it returned.
+    objects: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def read(cls, result: Any) -> "Loss":
+    def read(cls, result: Any, *, training: bool = True) -> "Loss":
         extras = dict(result) if isinstance(result, Mapping) else {"loss": result}
         if "loss" not in extras:
             raise ValueError(f"compute_loss returned the keys {list(extras)}. One of them must be 'loss'.")
@@ -156,7 +196,7 @@ class Loss:
             raise ValueError(
                 f"The loss must be a scalar, but has the shape {tuple(value.shape)}. Reduce it with .mean() or .sum()."
             )
-        if not value.requires_grad:
+        if training and not value.requires_grad:
             raise ValueError(
                 "The loss does not depend on any trainable parameter. Look for .detach(), .item(), "
                 "torch.no_grad() or frozen layers on the way to it."
@@ -164,7 +204,9 @@ class Loss:
         if weight is not None and not _is_number(weight):
             raise ValueError("'weight' must be one number: the count that the loss is a mean over.")
         metrics = {k: v.detach() if isinstance(v, Tensor) else v for k, v in extras.items() if _is_number(v)}
-        return cls(value, metrics, weight)
+        return cls(
+            value, metrics, weight, objects={k: v for k, v in extras.items() if k not in metrics and not training}
+        )
 
 
 def _is_number(value: Any) -> bool:

@@ -61,10 +61,12 @@ class Tally:
         self._weighting = weighting
         self._entries: list[_Entry] = []
         self._guess: Any = 0.0
-        self._is_sum = False
+        self.is_sum = False
         self._shape: list[float] | None = None
         #: False once two pieces of one batch disagree on how their terms are normalised.
         self.consistent = True
+        #: The count of the last pass that was added.
+        self.count = 1.0
 
     def next_batch(self) -> None:
         self._shape = None
@@ -82,11 +84,12 @@ class Tally:
         )
         if count < 0 or not math.isfinite(count):
             raise ValueError(f"The loss's weight is {count}. It must be the count that the loss is a mean over.")
+        self.count = count
         if count == 0:
             return 0.0
         self._entries.append(_Entry(value, loss.metrics, count))
         self._guess = self._guess or count * self._passes
-        return 1.0 if self._is_sum else count / self._guess
+        return 1.0 if self.is_sum else count / self._guess
 
     def _count(self, loss: Loss, terms: list[Term] | None, value: float, rows: Callable[[], int], piece: bool) -> float:
         if terms and self._weighting and len(terms) == len(self._weighting.growing):
@@ -99,7 +102,7 @@ class Tally:
             if not any(growing) and any(term.factor != 1 for term in terms):
                 return rows()  # `sum * (1 / rows)` is a mean for all that can be seen.
         counts = [term.count for term, grows in zip(terms, growing, strict=True) if grows]
-        self._is_sum = not counts
+        self.is_sum = not counts
         lead = counts[0] if counts else rows()
         # `mask.sum().clamp(min=1)` and `mask.sum() + eps` both stand for an empty mask.
         if counts and (max(counts) == 0 or (value == 0 and max(counts) <= 1 and not terms[0].averaged)):
@@ -120,14 +123,14 @@ class Tally:
 
     @property
     def correction(self) -> Any:
-        if self._passes == 1 or self._is_sum or not self._entries:
+        if self._passes == 1 or self.is_sum or not self._entries:
             return 1.0
         return self._guess / sum(entry.count for entry in self._entries)
 
     def figures(self) -> dict[str | None, Any]:
         """The metrics by name, and the loss under None. With nothing counted that is NaN, as in a plain loop."""
         entries = self._entries
-        loss = sum(e.loss for e in entries) if self._is_sum else _mean([(e.loss, e.count) for e in entries])
+        loss = sum(e.loss for e in entries) if self.is_sum else _mean([(e.loss, e.count) for e in entries])
         names = dict.fromkeys(name for entry in entries for name in entry.metrics)
         return {None: loss} | {n: _mean([(e.metrics[n], e.count) for e in entries if n in e.metrics]) for n in names}
 
@@ -158,7 +161,7 @@ class QuietTally(Tally):
         if not self._entries:
             self._guess = count * self._passes
         self._entries.append(_Entry(value, loss.metrics, count))
-        return 1.0 if self._is_sum else count / self._guess
+        return 1.0 if self.is_sum else count / self._guess
 
     def _quiet_count(self, loss: Loss, rows: Callable[[], int], piece: bool) -> tuple[Any, int]:
         """The count, and the largest that may stand for an empty pass."""

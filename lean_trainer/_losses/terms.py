@@ -54,6 +54,20 @@ def terms_of(loss: Tensor, *, waiting: bool = True) -> list[Term] | None:
         return None
 
 
+def weighted_labels(loss: Tensor) -> int | None:
+    """How many labels count toward a cross-entropy with class weights, whose own count is their sum."""
+    pending = [loss.grad_fn]
+    for _ in range(20):
+        node: Any = pending.pop(0) if pending else None
+        if node is not None and _kind(node) in ("NllLoss", "NllLoss2D"):
+            ignored = (_torch.saved(node, "ignore_index") + 2**63) % 2**64 - 2**63  # It is kept without its sign.
+            return (
+                None if _torch.saved(node, "weight") is None else int((_torch.saved(node, "target") != ignored).sum())
+            )
+        pending += [child for child, _ in node.next_functions if child is not None] if node is not None else []
+    return None
+
+
 def _kind(node: Any) -> str:
     return str(node.name()).partition("Backward")[0]
 

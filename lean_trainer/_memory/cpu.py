@@ -20,10 +20,11 @@ _FAR_BELOW = 16
 
 
 class CpuMeter(Meter):
-    def __init__(self, budget: int, held: Held) -> None:
+    def __init__(self, budget: int, held: Held, beside: Held) -> None:
+        """What is `beside` the trainer's own tensors counts too."""
         self.budget = budget
         self.live = 0
-        self._held = held
+        self._held, self._beside = held, beside
         self._storages: dict[int, tuple[weakref.ref[torch.UntypedStorage], int]] = {}
         self._reading = Reading()
         self._limit: int | None = None
@@ -48,7 +49,7 @@ class CpuMeter(Meter):
     @contextmanager
     def _follow(self, limit: int | None) -> Iterator[Reading]:
         self._reading = Reading()
-        for tensor in self._held():
+        for tensor in (*self._held(), *self._beside()):
             for storage in storages_of(tensor):
                 self._count(storage)
         with self._set("_limit", limit), _Counter(self):

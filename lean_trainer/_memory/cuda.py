@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -22,6 +23,8 @@ CONTEXT_MARGIN = 160 * 10**6
 #: The share of the allocator's cap that a trial leaves free.
 _SLACK = 0.015
 _NOTICEABLE = 16 * 10**6
+#: Familiar work is looked at this often. The allocator remembers its peak in between.
+_SECONDS_BETWEEN_LOOKS = 0.5
 
 
 class CudaMeter(Meter):
@@ -35,6 +38,7 @@ class CudaMeter(Meter):
         self._total = torch.cuda.get_device_properties(device).total_memory
         self._outer_fraction = 1.0
         self._outside = 0
+        self._looked = {True: 0.0, False: 0.0}
         self._warned = False
         self.budget = budget if budget is not None else torch.cuda.mem_get_info(device)[0]
 
@@ -44,7 +48,7 @@ class CudaMeter(Meter):
 
     @contextmanager
     def session(self) -> Iterator[None]:
-        self.peak = 0
+        self.peak, self._looked = 0, {True: 0.0, False: 0.0}
         self._outer_fraction = torch.cuda.get_per_process_memory_fraction(self._device)
         segments = nullcontext() if sys.platform == "win32" else _torch.expandable_segments()
         with torch.cuda.device(self._device), segments, reusing_pinned_pages():
@@ -79,6 +83,8 @@ class CudaMeter(Meter):
     @contextmanager
     def measure(self, limit: int | None) -> Iterator[Reading]:
         super().refresh()
+        if any(self._looked.values()):  # The last steps may not have been looked at.
+            self._read_peak(Reading())
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(self._device)
         self._cap(self.room if limit is None else min(limit, self.room))
@@ -96,14 +102,19 @@ class CudaMeter(Meter):
         try:
             yield reading
         finally:
-            # New shapes load new kernels. Asking the driver takes 20 ms, so it waits for a sign of that.
-            grown = enforce and abs(self._outside_allocator() - self._outside) > _NOTICEABLE
-            if grown:
-                self._read_context()
-            self._read_peak(reading)
-            if grown:
-                torch.cuda.reset_peak_memory_stats(self._device)  # That peak stood beside a smaller context.
-                self._cap(self.budget - CONTEXT_MARGIN)
+            if not familiar or time.monotonic() > self._looked[enforce] + _SECONDS_BETWEEN_LOOKS:
+                self._look(reading, enforce=enforce)
+
+    def _look(self, reading: Reading, *, enforce: bool) -> None:
+        # New shapes load new kernels. Asking the driver takes 20 ms, so it waits for a sign of that.
+        grown = enforce and abs(self._outside_allocator() - self._outside) > _NOTICEABLE
+        if grown:
+            self._read_context()
+        self._read_peak(reading)
+        if grown:
+            torch.cuda.reset_peak_memory_stats(self._device)  # That peak stood beside a smaller context.
+            self._cap(self.budget - CONTEXT_MARGIN)
+        self._looked[enforce] = time.monotonic()
 
     def tidy(self) -> None:
         torch.cuda.empty_cache()

@@ -10,10 +10,11 @@ from torch import Tensor
 
 from lean_trainer import _kernels, _torch
 from lean_trainer._memory.host import dense_strides, pinned_like
-from lean_trainer._optim import packing
+from lean_trainer._optim import packing, placement
 from lean_trainer._optim.layout import Layout, Part
 from lean_trainer._optim.streaming import Cargo, Conveyor
 from lean_trainer._optim.updater import Factor, Updater
+from lean_trainer._optim.weights import HOST
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 _ANY_GROUP = {"lr": 0, "weight_decay": 0, "betas": (0.9, 0.9), "eps": 1, "decoupled_weight_decay": True}
@@ -80,9 +81,12 @@ class FusedAdam(Updater):
     def _conform(self, parameter: Tensor) -> None:
         """`load_state_dict` gives state the order that it was saved in, and its weight's format and place."""
         state, packed = self._optimizer.state[parameter], parameter in self.layout.packed
+        if packed != bool(packing.packed_keys(state)):
+            placement.conform(state, parameter, self.layout, trial=False)
         weight, dtype = self._weights.away.get(parameter, parameter.data), torch.uint8 if packed else torch.float32
+        place = HOST if parameter in self.layout.offloaded else self._device
         for key in _MOMENTS:
-            if (state[key].stride(), state[key].dtype) != (weight.stride(), dtype):
+            if (state[key].stride(), state[key].dtype, state[key].device) != (weight.stride(), dtype, place):
                 state[key] = self._zeros(parameter, dtype).copy_(state[key])
             if packed:
                 state[packing.scales_key(key)] = state[packing.scales_key(key)].to(self._device, torch.float32)

@@ -6,13 +6,22 @@ from contextlib import contextmanager
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lean_trainer import _torch
 from lean_trainer._memory.storages import tensors_in
+from lean_trainer._optim.team import Team, members_of
 
 
 def layers(optimizer: Optimizer) -> list[Optimizer]:
     """The optimizer and those that it wraps, as Lookahead wraps one."""
+    if isinstance(optimizer, Team):
+        return [layer for member in optimizer.members.values() for layer in layers(member)]
     inner = [value for value in vars(optimizer).values() if isinstance(value, Optimizer)]
     return [optimizer, *(layer for wrapped in inner for layer in layers(wrapped))]
+
+
+def step_additions(optimizer: Optimizer) -> tuple[bool, bool]:
+    hooked, wrapped = zip(*map(_torch.step_additions, members_of(optimizer).values()), strict=True)
+    return any(hooked), any(wrapped)
 
 
 def state_tensors(optimizer: Optimizer) -> Iterator[Tensor]:

@@ -19,7 +19,7 @@ NAME = "step_in_backward"
 @contextmanager
 def on_gradient(parameters: Iterable[Tensor], action: Callable[[Tensor], None]) -> Iterator[None]:
     with ExitStack() as hooks:
-        for parameter in parameters:
+        for parameter in (parameter for parameter in parameters if parameter.requires_grad):
             hooks.callback(parameter.register_post_accumulate_grad_hook(action).remove)
         yield
 

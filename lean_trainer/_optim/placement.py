@@ -34,17 +34,20 @@ def _is_misformed(state: dict[str, Any], parameter: Tensor, layout: Layout) -> b
 def make_room(optimizer: Optimizer, layout: Layout, *, trial: bool) -> None:
     """Takes off the card what the layout does not keep there. A trial changes no format, as that loses bits."""
     for parameter in layout.parameters:
-        state = optimizer.state.get(parameter, {})
-        for key in packing.packed_keys(state):  # `load_state_dict` casts the codes to the parameter's dtype.
-            state[key] = state[key].to(torch.uint8)
-        if _is_misformed(state, parameter, layout):
-            _park(value for value in state.values() if is_movable(value, parameter))
-            if not trial:
-                _reform(state, parameter)
-        if parameter in layout.offloaded:
-            for key, value in state.items():
-                if is_movable(value, parameter):
-                    state[key] = pinned(value.to(dtype=full_dtype(value.dtype)))
+        conform(optimizer.state.get(parameter, {}), parameter, layout, trial=trial)
+
+
+def conform(state: dict[str, Any], parameter: Tensor, layout: Layout, *, trial: bool) -> None:
+    for key in packing.packed_keys(state):  # `load_state_dict` casts the codes to the parameter's dtype.
+        state[key] = state[key].to(torch.uint8)
+    if _is_misformed(state, parameter, layout):
+        _park(value for value in state.values() if is_movable(value, parameter))
+        if not trial:
+            _reform(state, parameter)
+    if parameter in layout.offloaded:
+        for key, value in state.items():
+            if is_movable(value, parameter):
+                state[key] = pinned(value.to(dtype=full_dtype(value.dtype)))
 
 
 def _reform(state: dict[str, Any], parameter: Tensor) -> None:

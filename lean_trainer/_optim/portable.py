@@ -7,14 +7,16 @@ from torch.optim import Optimizer
 from lean_trainer import _torch
 from lean_trainer._optim import packing
 from lean_trainer._optim.groups import parameters_of
+from lean_trainer._optim.team import members_of
 from lean_trainer._optim.weights import HOST
 
 
 def make_portable(optimizer: Optimizer) -> None:
     """Another optimizer that loaded the codes would silently take them for averages."""
-    if _unpack_for_a_step not in _torch.step_hooks(optimizer):
-        optimizer.register_step_pre_hook(_unpack_for_a_step)
-        optimizer.register_state_dict_post_hook(_unpack_for_saving)
+    for member in members_of(optimizer).values():
+        if _unpack_for_a_step not in _torch.step_hooks(member):
+            member.register_step_pre_hook(_unpack_for_a_step)
+            member.register_state_dict_post_hook(_unpack_for_saving)
 
 
 def _unpacked(state: dict[str, Any], device: Any) -> dict[str, Any]:

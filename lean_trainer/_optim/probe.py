@@ -23,8 +23,9 @@ from lean_trainer import _kernels, _torch
 from lean_trainer._memory.host import dense_strides
 from lean_trainer._memory.storages import new_storages, tensors_in
 from lean_trainer._optim import packing
-from lean_trainer._optim.groups import layers, only, parameters_of
+from lean_trainer._optim.groups import layers, only, parameters_of, step_additions
 from lean_trainer._optim.masters import full_dtype
+from lean_trainer._optim.team import Team
 from lean_trainer._snapshot import Snapshot
 
 _PRIMES = (17, 19, 23, 29, 31, 37, 41, 43)
@@ -69,6 +70,8 @@ class OptimizerFacts:
 
 
 def measure(optimizer: Optimizer, device: torch.device, sparse: Collection[Tensor]) -> OptimizerFacts:
+    if isinstance(optimizer, Team):
+        return _measure_team(optimizer, device, sparse)
     closure = inspect.signature(type(optimizer).step).parameters.get("closure")
     facts = OptimizerFacts(
         sparse=sparse,
@@ -96,6 +99,28 @@ def measure(optimizer: Optimizer, device: torch.device, sparse: Collection[Tenso
                     facts.sparse, facts.failure = with_sparse, None
                     return facts
     return facts
+
+
+def _measure_team(team: Team, device: torch.device, sparse: Collection[Tensor]) -> OptimizerFacts:
+    each = {name: measure(member, device, sparse) for name, member in team.members.items()}
+    for name, facts in each.items():
+        if facts.needs_closure or facts.needs_graph:
+            raise ValueError(
+                f"{name!r} is a {type(team.members[name]).__name__}, which runs passes of its own and so cannot be one "
+                "of several optimizers. Choose another."
+            )
+    found = each.values()
+    return OptimizerFacts(
+        footprints={parameter: size for facts in found for parameter, size in facts.footprints.items()},
+        separable=all(facts.separable for facts in found),
+        elementwise=all(facts.elementwise for facts in found),
+        batched=any(facts.batched for facts in found),
+        sparse={parameter for facts in found for parameter in facts.sparse if parameter in facts.footprints},
+        launches=max(facts.launches for facts in found),
+        traffic=max(facts.traffic for facts in found),
+        plain_adam=all(facts.plain_adam for facts in found),
+        additions=step_additions(team),
+    )
 
 
 def _is_plain_adam(optimizer: Optimizer) -> bool:

@@ -81,6 +81,15 @@ class Weights:
                 self.masters.pop(parameter, None)
         self._versions = {}
 
+    def give_master(self, parameter: Tensor) -> Tensor:
+        """For a 16-bit weight that is about to get values which it cannot hold."""
+        self.masters[parameter] = parameter.data.to(HOST, torch.float32)
+        self._versions[parameter] = _torch.version(parameter)
+        return self.masters[parameter]
+
+    def is_as_arrived(self) -> bool:
+        return not self.away and all(tensor.dtype is dtype for tensor, (dtype, _) in self._arrived.items())
+
     def modules(self) -> Iterator[nn.Module]:
         return iter(dict.fromkeys(module for root in self._roots for module in root.modules()))
 

@@ -52,8 +52,9 @@ class Attempt:
         self._peaks: dict[object, int] = {}
         self._shortfalls: dict[object, int] = {}
         self._timed: set[object] = set()
-        #: The plan that code was first compiled for. Other pieces or formats would compile it again.
-        self._compiled_for: Candidate | None = None
+        #: The pieces and formats that code has been compiled for, and how many such it is worth compiling.
+        self.compiled_for: set[object] = set()
+        self.most_compilations = 1
         self._proven = self._weighed = self._hoped = False
 
     def fastest(self, level: str, room: int, ceiling: float = math.inf) -> Tried | None:
@@ -151,8 +152,10 @@ class Attempt:
         return candidate if candidate.bytes <= room and candidate.fits_host and self._is_allowed(candidate) else None
 
     def _is_allowed(self, candidate: Candidate) -> bool:
-        first = self._compiled_for
-        if first is not None and "fused" in candidate.basis.mode and _compilation(candidate) != _compilation(first):
+        if (
+            "fused" in candidate.basis.mode
+            and len(self.compiled_for | {_compilation(candidate)}) > self.most_compilations
+        ):
             return False
         return candidate.key not in self._too_large and _outline(candidate) not in self._too_large
 
@@ -205,7 +208,8 @@ class Attempt:
                 self._timed.add(candidate.basis)
                 self._peaks[candidate.key, room] = max(peak, floor)
                 if "fused" in candidate.basis.mode:
-                    self._compiled_for = self._compiled_for or candidate
+                    self.compiled_for.add(_compilation(candidate))
+                    self.most_compilations = max(self.most_compilations, len(self.compiled_for))
         except torch.OutOfMemoryError:
             self._too_large.add(candidate.key)
             if link.is_remote(self.job.device):
@@ -217,6 +221,8 @@ class Attempt:
     def learn_how_losses_add(self, candidate: Candidate) -> bool:
         """False if that has changed what is on offer."""
         job = self.job
+        # A last batch of one row cannot show again what the run that is being resumed has shown.
+        self._proven |= candidate.basis.rows == 1 and job.findings.weighting is not None
         if candidate.cost._piece_rows and not self._proven:
             try:
                 smallest = self._prove(candidate)

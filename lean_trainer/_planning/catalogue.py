@@ -248,7 +248,13 @@ class Catalogue:
     def situation(self, basis: Basis | None) -> Situation:
         job = self._job
         return Situation(
-            job.model, job.device, job.findings, job.own_optimizer, basis, "double_backward" in self._traits
+            job.model,
+            job.device,
+            job.findings,
+            job.own_optimizer,
+            basis,
+            "double_backward" in self._traits,
+            "phases" in self._traits,
         )
 
     def forget_options(self) -> None:
@@ -294,7 +300,9 @@ class Catalogue:
         if found:
             raise Unsuitable(strategy.name, found.removeprefix(f"{strategy.name} "))
         if (strategy.name, basis) not in self._options:
-            self._options[strategy.name, basis] = strategy.options(self.situation(basis))
+            self._options[strategy.name, basis] = (
+                [strategy] if strategy._fixed else strategy.options(self.situation(basis))
+            )
         offered = self._options[strategy.name, basis]
         options = [o for o in offered if self._rules.allows(o, level, required=self.is_required(strategy))]
         if not offered:

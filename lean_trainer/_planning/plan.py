@@ -1,5 +1,6 @@
 """The planner's answer, as plain data."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from lean_trainer._memory.sizes import format_bytes
@@ -31,7 +32,7 @@ class Plan:
     _device: str = ""
     _grain: int = 1
     _notes: tuple[str, ...] = ()
-    _layout: object = None
+    _layout: tuple[float, ...] = ()
     #: Whether a step can be taken back until its backward pass ends, and whether the budget cost it speed.
     _retryable: bool = True
     _strained: bool = False
@@ -43,13 +44,35 @@ class Plan:
     _repaid_from: int | None = None
     #: How much of `predicted_bytes` only planning has needed.
     _planning_excess: int = 0
+    #: With several optimizers, each one's own plan.
+    _phases: tuple[tuple[str, "Plan"], ...] = ()
+
+    @classmethod
+    def _of_phases(cls, plans: Mapping[str | None, "Plan"]) -> "Plan":
+        if None in plans:
+            return plans[None]
+        used = {
+            s.name: s
+            for plan in sorted(plans.values(), key=lambda p: FIDELITIES.index(p.fidelity))
+            for s in plan.strategies
+        }
+        return cls(
+            tuple(used.values()),
+            max(plan.predicted_bytes for plan in plans.values()),
+            predicted_seconds=sum(plan.predicted_seconds for plan in plans.values()),
+            compile_seconds=sum(plan.compile_seconds for plan in plans.values()),
+            _phases=tuple((str(phase), plan) for phase, plan in plans.items()),
+        )
+
+    def _for(self, phase: str | None) -> "Plan | None":
+        return dict(self._phases).get(phase or "") if self._phases else self
 
     @property
     def fidelity(self) -> str:
         return fidelity_of(self.strategies)
 
     def _identity(self) -> object:
-        return tuple(map(repr, self.strategies)), self._grain
+        return tuple(map(repr, self.strategies)), self._grain, self._phases
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Plan) and self._identity() == other._identity()
@@ -58,6 +81,8 @@ class Plan:
         return hash(self._identity())
 
     def __str__(self) -> str:
+        if self._phases:
+            return "\n".join(f"{phase}: {plan}" for phase, plan in self._phases)
         head = (
             f"Plan for {format_bytes(self._budget)} on {self._device}: "
             f"predicted peak {format_bytes(self.predicted_bytes)}, {self.fidelity} fidelity"

@@ -2,17 +2,16 @@
 
 import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
-from lean_trainer._errors import BudgetError, DoubleBackward, OtherRows, Unsuitable
+from lean_trainer._errors import BudgetError, DoubleBackward, OtherRows, Uninvited, Unsuitable
 from lean_trainer._job import Job
 from lean_trainer._memory import link
 from lean_trainer._memory.sizes import format_bytes
-from lean_trainer._optim.masters import SIXTEEN_BITS
 from lean_trainer._planning import explain
 from lean_trainer._planning.attempt import Attempt, Tried
 from lean_trainer._planning.plan import Plan, fidelity_of
@@ -25,6 +24,7 @@ from lean_trainer._planning.search import Candidate
 from lean_trainer._planning.trials import largest, run_trial
 from lean_trainer.strategies.base import FIDELITIES, Strategy
 
+T = TypeVar("T")
 _NOTABLE = 1.03
 
 
@@ -51,41 +51,77 @@ class Planner:
     def __init__(self, job: Job, rules: Rules) -> None:
         self._job = job
         self._rules = rules
+        self._free_rules: Rules | None = None
         self._last: Plan | None = None
         self._race = Race()
         self._rejections: list[tuple[tuple[Strategy, ...], Exception]] = []
 
+    @property
+    def permanent(self) -> Strategy | None:
+        """What has replaced the optimizer, or must."""
+        return next((strategy for strategy in self._rules.required if strategy._permanent), None)
+
     def commit(self, plan: Plan) -> None:
+        self._last = plan
+        self.keep_optimizer(plan.strategies)
+
+    def keep_optimizer(self, strategies: Sequence[Strategy]) -> None:
         """After the first update, the optimizer in use is the optimizer for good."""
-        self._last, rules = plan, self._rules
-        kept = [s for s in plan.strategies if s._permanent and s.name not in {r.name for r in rules.required}]
+        rules = self._rules
+        kept = [s for s in strategies if s._permanent and s.name not in {r.name for r in rules.required}]
         optional = tuple(strategy for strategy in rules.optional if not strategy._permanent)
         self._rules = replace(rules, required=(*rules.required, *kept), optional=optional)
+
+    def keep_as(self, plan: Plan | None) -> None:
+        """Later plans keep the weights and the state as that one does, while any such plan fits."""
+        free = self._free_rules or self._rules
+        self._rules, self._free_rules = (free.keeping_as(plan), free) if plan else (free, None)
 
     def reject(self, plan: Plan, error: Exception) -> None:
         """Remembers that a real step has shown a strategy to be unsuitable."""
         self._rejections.append((plan.strategies, error))
 
     def plan(self, batches: Sequence[Any], wishes: Wishes) -> Plan:
+        try:
+            return self._discovering(batches, lambda: self._plan(batches, wishes))
+        except BudgetError:
+            if self._free_rules is None:
+                raise
+        self.keep_as(None)
+        return self.plan(batches, wishes)
+
+    def confirm(self, batches: Sequence[Any], plan: Plan) -> Plan | None:
+        """A plan from a checkpoint, if it passes the same checks and trial as a new one."""
+
+        def check() -> Plan | None:
+            sound = not conflict(plan.strategies, traits_of(self._job))
+            return self._as_given(self._attempt(batches, self._job.meter.room), plan) if sound else None
+
+        return self._discovering(batches, check)
+
+    def _discovering(self, batches: Sequence[Any], work: Callable[[], T]) -> T:
+        """Starts over whenever the user's code turns out to need another setting."""
         job = self._job
         initialise_lazy_layers(job, batches[0])
         self._check_optimizer()
         while True:
             try:
-                return self._plan(batches, wishes)
+                return work()
             except DoubleBackward:
                 job.findings.double_backward = True
+            except Uninvited as call:
+                job.guests.admit(call.module, job.meter.budget)
             except OtherRows:
                 continue
             except (RuntimeError, ValueError, TypeError) as error:
-                if isinstance(error, BudgetError) or not self._widen_frozen():
+                if isinstance(error, BudgetError) or not job.widen_frozen():
                     raise
 
     def fits(self, batches: Sequence[Any], plan: Plan) -> bool:
         """Tries a plan on other batches than it was made for."""
         try:
             run_trial(self._job, plan.strategies, plan._grain, largest(batches), self._job.meter.room)
-        except (Exception, DoubleBackward):
+        except (Exception, DoubleBackward, Uninvited):
             return False
         return True
 
@@ -100,14 +136,6 @@ class Planner:
                 "Choose another optimizer."
             ) from failure
 
-    def _widen_frozen(self) -> bool:
-        job = self._job
-        frozen = any(not p.requires_grad and p.dtype in SIXTEEN_BITS for p in job.weights.parameters())
-        if job.findings.widen_frozen or not frozen:
-            return False
-        job.findings.widen_frozen = True
-        return True
-
     def _attempt(self, batches: Sequence[Any], limit: int | None) -> Attempt:
         attempt = Attempt(self._job, self._rules, batches, limit)
         for strategies, error in self._rejections:
@@ -119,9 +147,8 @@ class Planner:
         start = job.findings.timings.compiling
         rules.check(traits_of(job), own_optimizer=False)
         attempt = self._attempt(batches, job.meter.room)
-        if preferred is not None and (tried := self._try_given(attempt, preferred)):
-            place = {"_budget": job.meter.budget, "_device": str(job.device), "_planning_excess": 0}
-            return replace(preferred, predicted_bytes=tried.peak, **place)  # type: ignore[arg-type]
+        if preferred is not None and (given := self._as_given(attempt, preferred)):
+            return given
         first = rules.levels()[0]
         if leaner is not None and leaner.bytes < job.meter.room:
             level = min(first, leaner.fidelity or first, key=FIDELITIES.index)
@@ -147,6 +174,16 @@ class Planner:
         doubted = self._rejections or any(strategy.name in attempt.catalogue.reasons for strategy in plan.strategies)
         return not doubted and not conflict(plan.strategies, traits_of(self._job)) and self.fits(batches, plan)
 
+    def _as_given(self, attempt: Attempt, plan: Plan) -> Plan | None:
+        job, tried = self._job, self._try_given(attempt, plan)
+        if tried is None:
+            return None
+        # A plan that is checked again in mid-run has already had larger batches.
+        peak = max(tried.peak, plan.predicted_bytes * (plan is self._last))
+        return replace(
+            plan, predicted_bytes=peak, _budget=job.meter.budget, _device=str(job.device), _planning_excess=0
+        )
+
     def _try_given(self, attempt: Attempt, plan: Plan) -> Tried | None:
         found = conflict(plan.strategies, traits_of(self._job))
         replaces = [s.name for s in plan.strategies if s._permanent]
@@ -171,11 +208,11 @@ class Planner:
             situation = attempt.catalogue.situation(basis)
             # Asking again shows whether the model still suits them, and lets the profile find their blocks.
             offered = tuple(o for s in plan.strategies if not s.profiled for o in s.options(situation)[:1])
-        except Unsuitable:
+            candidate = Candidate.of(basis, plan.strategies, plan._grain)
+        except (Unsuitable, KeyError):  # The latter for a block that this profile does not have.
             return None
         if not is_within(fidelity_of(offered), plan.fidelity):
             return None
-        candidate = Candidate.of(basis, plan.strategies, plan._grain)
         peak = (
             attempt.trial(candidate, self._job.meter.room)
             if candidate.grain == plan._grain and candidate.fits_host
@@ -207,10 +244,11 @@ class Planner:
             chosen.grain,
             tuple(notes),
             _layout=(
-                chosen.basis.narrow_gradient_bytes,
-                cost._keeping.offloaded,
                 len(cost._keeping.away),
                 cost._keeping.packed,
+                cost._keeping.offloaded,
+                cost._keeping.compensated,
+                chosen.basis.narrow_gradient_bytes,
             ),
             _retryable=not (cost._in_backward or blind),
             _strained=any(map(attempt.catalogue.is_a_burden, chosen.strategies)),

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from lean_trainer._forward import Forward, applied, arrange, working_dtypes
 from lean_trainer._job import Job
 from lean_trainer._memory import link
 from lean_trainer._planning.sandbox import Effects, released, sandbox
+from lean_trainer._session import eval_mode
 from lean_trainer._uploads import landing_bytes
 from lean_trainer.strategies.base import Setup, Strategy
 
@@ -75,7 +76,8 @@ def profile(
             job.findings.random |= effects.random
             job.findings.finite = finite
             job.findings.compiles_by_shape |= trace.cudnn_attention
-            sizes = {p: p.numel() * dtypes[p].itemsize for p in dtypes if p.requires_grad}
+            resting = set(job.resting())
+            sizes = {p: p.numel() * dtypes[p].itemsize for p in dtypes if p.requires_grad and p not in resting}
             measured = Profile(trace, rows / count, sizes)
             _take_precautions(job, batch, _CHEAP_COPY * measured.peaks((), 1.0, "freed")[0])
             facts = (effects.random, effects.stateful, finite)
@@ -148,20 +150,13 @@ def _record(job: Job, setup: Setup, batch: Any, rows: int) -> tuple[Trace, Effec
     return attempt(keep=True, hooks=hooks)
 
 
-def initialise_lazy_layers(job: Job, batch: Any) -> None:
+def initialise_lazy_layers(job: Job, batch: Any, compute: Callable[[Any], Any] | None = None) -> None:
     """Gives lazy layers their shapes, in eval mode so that only their initial values are drawn."""
     if not job.weights.any_lazy():
         return
-    modes = {module: module.training for module in job.weights.modules()}
     few = batch if job.cutter.is_doubtful(batch) or job.cutter.rows(batch) < 3 else job.cutter.head(batch, 2)
     on_host = all(parameter.device.type == "cpu" for parameter in job.weights.parameters())
-    try:
-        for root in job.roots:
-            root.eval()
-        with job.on_host(on_host):
-            job.compute_loss(job.move_batch(_batches.clone(few)))
-    finally:
-        for module, training in modes.items():
-            module.training = training
+    with eval_mode(job), job.on_host(on_host):
+        (compute or job.compute_loss)(job.move_batch(_batches.clone(few)))
     if job.weights.any_lazy():
         raise ValueError("The first batch does not reach every lazy layer. Run one that does through the model first.")

@@ -55,8 +55,13 @@ class Race:
         try:
             self._call_up_reserves(attempt, level, room, best.score)
             if self._is_worth_trying(attempt, best, strategy, level, room, steps):
+                setup, compiled = strategy._setup_seconds(best.candidate.basis), len(attempt.compiled_for)
                 found = attempt.fastest(level, room, best.score * (1 + strategy._hope))
+                # Only compiled code can show its host time, and that may speak for other pieces.
+                again = (1 - _PROMISING) * steps * best.seconds > _REPAID * setup
+                attempt.most_compilations += again and len(attempt.compiled_for) > compiled
                 rival = found and _heats(attempt, found, level, room)
+                attempt.most_compilations = max(1, len(attempt.compiled_for))
                 if rival and rival.seconds and rival.score < _FASTER * best.score:
                     self.verdicts = {key: why for key, why in self.verdicts.items() if key not in catalogue.added}
                     return rival

@@ -1,7 +1,7 @@
 """What the user allows and demands, and which strategies go together."""
 
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import nn
 
@@ -17,6 +17,7 @@ _TRAIT_NAMES = {
     "double_backward": "a loss that is differentiated twice",
     "gradient_hook": "on_before_optimizer_step",
     "loss_scaling": "fp16's loss scaling",
+    "phases": "several optimizers",
     "whole_optimizer": "this optimizer",
 }
 
@@ -28,6 +29,7 @@ def traits_of(job: Job, *, with_optimizer: bool = True) -> frozenset[str]:
         "accumulate": job.accumulate > 1,
         "gradient_hook": job.before_update is not None,
         "double_backward": job.findings.double_backward or (facts and facts.needs_graph),
+        "phases": job.state.phase is not None,
         "whole_optimizer": facts and not facts.separable,
         "closure_optimizer": facts and facts.needs_closure,
     }
@@ -97,15 +99,23 @@ class Rules:
             return
         if not isinstance(plan, Plan):
             raise TypeError(f"plan= takes what trainer.plan(batch) returned, not {plan!r}.")
+        if problem := self.objection(plan):
+            raise ValueError(f"The given plan contradicts this trainer: {problem}. Leave plan= out to get a new one.")
+
+    def objection(self, plan: Plan) -> str:
         used = {strategy.name for strategy in plan.strategies}
         problems = [f"it lacks the required {s.name}" for s in self.required if s.name not in used]
         problems += [f"it uses the excluded {name}" for name in used & self.excluded]
         if self.fidelity != "auto" and not is_within(plan.fidelity, self.fidelity):
             problems.append(f"its fidelity is {plan.fidelity!r}, below {self.fidelity!r}")
-        if problems:
-            raise ValueError(
-                f"The given plan contradicts this trainer: {problems[0]}. Leave plan= out to get a new one."
-            )
+        return problems[0] if problems else ""
+
+    def keeping_as(self, plan: Plan) -> "Rules":
+        """Rules under which every plan keeps the weights and the state as that one does."""
+        required = [s for s in self.required if not s._keeps] + [
+            s._with(_fixed=True) for s in plan.strategies if s._keeps
+        ]
+        return replace(self, required=tuple(required), optional=tuple(s for s in self.optional if not s._keeps))
 
     def levels(self) -> list[str]:
         """The levels to search, in order."""

@@ -29,19 +29,19 @@ class Effects:
 @contextmanager
 def sandbox(job: Job, setup: Setup, batches: Sequence[Any], *, guarded: bool = True) -> Iterator[Effects]:
     """Without guards it is as fast as a real step, and undoes only what a guarded run has shown."""
-    own = [*job.weights.parameters(), *job.weights.others()]
+    own = [*job.weights.parameters(), *job.weights.others(), *job.guests.tensors()]
     given = [tensor for _, tensor in _batches.tensors(list(batches))]
     guard = WriteGuard([*own, *given])
     # The guard cannot see into compiled code, but the profile has shown what that writes to.
     known = (job.findings.written if setup._compiler or not guarded else {}) | job.own_generators()
-    past = Snapshot([Inventory(job.roots, known)], job.device, known)
+    past = Snapshot([Inventory(job.guests.everyone, known)], job.device, known)
     owners = _owners(job)
     guards: list[Any] = [lambda: guard, *([IndexGuard] if job.device.type == "cuda" else [])]
     before = len(setup.forward_contexts)
     setup.forward_contexts.extend(guards * guarded)
     effects = Effects()
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), job.others_frozen():
             warnings.simplefilter("ignore")  # They may be about a cut that is then dropped. A real step gives its own.
             yield effects
     finally:

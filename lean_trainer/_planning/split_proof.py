@@ -5,7 +5,7 @@ do not affect each other; and one comparison of the gradients, whole against une
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -17,6 +17,7 @@ from lean_trainer._errors import Unsuitable, summary
 from lean_trainer._forward import Forward, applied, arrange
 from lean_trainer._inventory import Inventory
 from lean_trainer._job import Job
+from lean_trainer._losses.objective import Loss
 from lean_trainer._losses.tally import Tally, Weighting
 from lean_trainer._losses.terms import Term, terms_of
 from lean_trainer._optim.in_backward import on_gradient
@@ -31,30 +32,32 @@ _SKETCH_SIZE = 64
 _TOLERANCE = {None: 1e-3, torch.float16: 2e-2, torch.bfloat16: 6e-2}
 
 
-class _Lab:
-    def __init__(self, job: Job, setup: Setup) -> None:
+class Lab:
+    def __init__(self, job: Job, setup: Setup, compute: Callable[[Any], Loss] | None = None) -> None:
         self._job, self._setup = job, setup
-        self._forward = Forward(job, setup)
+        self._forward = Forward(job, setup, compute)
+        reduced = job.device.type == "cuda" and setup._compute_dtype is None  # Convolutions run in TF32.
+        self.tolerance = _TOLERANCE[setup._compute_dtype] * (5 if reduced else 1)
         self.declared = False
 
     def survey(self, batch: Any) -> tuple[list[Term] | None, list[Flow]]:
         """One forward pass that keeps next to nothing for a backward."""
         recorder = FlowRecorder([tensor for _, tensor in _batches.tensors(batch)])
         forgetful = torch.autograd.graph.saved_tensors_hooks(_forget, lambda kept: kept)
-        with sandbox(self._job, self._setup, [batch]), WithoutChance():
+        with self._job.guests.metrics_aside(), sandbox(self._job, self._setup, [batch]), WithoutChance():
             with recorder, nullcontext() if self._job.findings.double_backward else forgetful:
                 loss = self._forward(batch)
             self.declared = loss.weight is not None
             return terms_of(loss.value), recorder.flows
 
-    def weighting(self, batch: Any) -> tuple[Weighting | None, str | None]:
+    def weighting(self, batch: Any, count: int = 2) -> tuple[Weighting | None, str | None]:
         """How the loss adds up over rows, and how the rows are coupled, where that can be seen."""
         cutter = self._job.cutter
-        rows = [0, 1][: cutter.rows(batch)]
+        rows = list(range(min(count, cutter.rows(batch))))
         fewer, more = cutter.take(batch, rows), cutter.take(batch, rows * 2)
         exact = fewer is not None
         if not exact:
-            more = cutter.head(batch, 4)
+            more = cutter.head(batch, 2 * count)
             fewer = cutter.split(more, 2)[0]
         (few_terms, once), (more_terms, twice) = self.survey(fewer), self.survey(more)
         weighting = Weighting.compare(few_terms, more_terms, doubled=exact, clamped=may_clamp_a_count(twice))
@@ -107,17 +110,16 @@ def _forget(tensor: Tensor) -> Tensor:
 
 
 @contextmanager
-def _lab(job: Job, strategies: Sequence[Strategy], limit: int | None) -> Iterator[tuple[_Lab, float]]:
+def _lab(job: Job, strategies: Sequence[Strategy], limit: int | None) -> Iterator[Lab]:
     # Whether BatchNorm may see pieces is a matter of fidelity, and is settled before this.
     norms = [m for m in job.model.modules() if isinstance(m, _torch.NormWithStatistics) and m.training]
     norms = [norm for norm in norms if norm.running_mean is not None]
     with applied(job, strategies, trial=False) as setup, job.meter.measure(limit):
         arrange(job, setup)
-        reduced = job.device.type == "cuda" and setup._compute_dtype is None  # Convolutions run in TF32.
         try:
             for norm in norms:
                 norm.training = False
-            yield _Lab(job, setup), _TOLERANCE[setup._compute_dtype] * (5 if reduced else 1)
+            yield Lab(job, setup)
         finally:
             for norm in norms:
                 norm.training = True
@@ -126,7 +128,7 @@ def _lab(job: Job, strategies: Sequence[Strategy], limit: int | None) -> Iterato
 def learn_weighting(job: Job, strategies: Sequence[Strategy], batch: Any, limit: int | None) -> None:
     """For `accumulate=`, which has a fair guess to fall back on if a batch cannot be cut."""
     try:
-        with _lab(job, strategies, limit) as (lab, _):
+        with _lab(job, strategies, limit) as lab:
             job.findings.weighting = lab.weighting(batch)[0]
     except Exception as error:
         released(error)
@@ -135,7 +137,7 @@ def learn_weighting(job: Job, strategies: Sequence[Strategy], batch: Any, limit:
 def prove_split(job: Job, strategies: Sequence[Strategy], batch: Any, piece_rows: int, limit: int | None) -> int:
     """Returns the fewest rows that a piece may have, or raises `Unsuitable`."""
     reason = ""
-    with _lab(job, strategies, limit) as (lab, tolerance):
+    with _lab(job, strategies, limit) as lab:
         try:
             weighting, coupled = lab.weighting(batch)
         except torch.OutOfMemoryError:
@@ -162,7 +164,7 @@ def prove_split(job: Job, strategies: Sequence[Strategy], batch: Any, piece_rows
                 except Exception as error:
                     reason = reason or f"the model fails on a piece ({summary(released(error))})"
                     break
-                if difference <= tolerance:
+                if difference <= lab.tolerance:
                     return first
                 reason = reason or f"the gradient of a split batch differs from the whole one's by {difference:.0%}"
                 break

@@ -12,6 +12,7 @@ from lean_trainer.strategies.base import Situation, Strategy
 class Accelerator(Strategy):
     fidelity = "standard"
     _accelerates = True
+    _training_only = True
     #: Why it has no effect, if it has none.
     _excuse = ""
     #: The share of a step that it may save, where no estimate can tell before it has been tried.

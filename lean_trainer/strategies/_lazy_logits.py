@@ -60,6 +60,7 @@ class Head:
     bias: Tensor | None
     device: torch.device
     note_use: Callable[[], None]
+    eager: bool
     #: Once any real tensor has been made from this call, it may have been changed in place.
     redeemed: bool = False
 
@@ -248,7 +249,7 @@ def _loss(
     head.note_use()
     labels = target.reshape(-1)
     options = {"weight": weight, "ignore_index": ignore_index, **smoothing}
-    if function is F.cross_entropy and promise.unaltered and reduction != "none":
+    if function is F.cross_entropy and promise.unaltered and head.eager and reduction != "none":
         found = fused_loss(promise.tokens(), head.weight, head.bias, labels, head.dtype, options)
         if found is not None:
             return found[0] if reduction == "sum" else found[0] / found[1]

@@ -13,6 +13,7 @@ class Autocast(Precision):
     """`torch.autocast` in bf16, or in fp16 with a dynamic loss scale on a card without native bf16."""
 
     name = "autocast"
+    _leaves_model = True
 
     @contextmanager
     def apply(self, setup: Setup) -> Iterator[None]:

@@ -34,6 +34,8 @@ class Situation:
     _measured: Basis | None = None
     #: Whether the step is differentiated twice.
     _twice: bool = False
+    #: Whether several optimizers take turns.
+    _phased: bool = False
 
     @property
     def _basis(self) -> Basis:
@@ -66,6 +68,8 @@ class Setup:
     _keeping: Keeping = field(default_factory=Keeping)
     #: True in a trial that is run for its time, and so checks nothing.
     _timed: bool = False
+    #: True where no backward pass follows.
+    _evaluating: bool = False
     #: Like `forward_contexts`, but around all the passes of a step.
     _step_contexts: list[Callable[[], AbstractContextManager[Any]]] = field(default_factory=list)
     #: Each may take over a tensor that is saved for backward.
@@ -111,6 +115,14 @@ class Strategy:
     _narrows: ClassVar[bool] = False
     #: True for what is searched only when nothing fits without it.
     _last_resort: ClassVar[bool] = False
+    #: True for what decides the place or the format of weights or state, and so is slow to change.
+    _keeps: ClassVar[bool] = False
+    #: True for what has nothing to offer a forward pass alone.
+    _training_only: ClassVar[bool] = False
+    #: True for what patches nothing and moves nothing.
+    _leaves_model: ClassVar[bool] = False
+    #: True for an option that must be taken as it is.
+    _fixed: bool = False
 
     def __init_subclass__(cls) -> None:
         cls.name = cls.name or cls.__name__.lower()

@@ -28,6 +28,7 @@ class Checkpointing(Strategy):
     """Keeps only the inputs of some blocks, and runs those blocks again in the backward pass."""
 
     name = NAME
+    _training_only = True
     order = 30
     _checked = True
 

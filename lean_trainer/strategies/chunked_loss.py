@@ -52,7 +52,7 @@ class ChunkedLoss(Strategy):
 
     @contextmanager
     def apply(self, setup: Setup) -> Iterator[None]:
-        state = _State()
+        state = _State(eager=not setup._evaluating)
         setup.forward_contexts.append(lambda: state.forward(checking=setup.trial and bool(self._heads)))
         with ExitStack() as patches:
             for name in self._heads:
@@ -62,6 +62,8 @@ class ChunkedLoss(Strategy):
 
 @dataclass
 class _State:
+    #: Whether the gradients may be made in the forward pass.
+    eager: bool
     switch: Switch = field(default_factory=Switch)
     chunked: bool = False
     heads: list[Head] = field(default_factory=list)
@@ -93,5 +95,5 @@ def _promise(state: _State, module: nn.Linear, forward: Callable[..., Tensor], /
     if not (state.switch.on and torch.is_grad_enabled() and ordinary):
         return forward(input)
     # A weight that lives on the host is fetched by its first use, which must not be inside a custom function.
-    state.heads.append(Head(module.weight[...], module.bias, input.device, state.note_use))
+    state.heads.append(Head(module.weight[...], module.bias, input.device, state.note_use, state.eager))
     return lazy_logits(input, state.heads[-1], lambda: forward(input))

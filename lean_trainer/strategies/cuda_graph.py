@@ -33,6 +33,8 @@ class CudaGraph(Tracing):
     def _obstacle(self, situation: Situation) -> str:
         if not link.is_remote(situation.device):
             return "there is no card"
+        if situation._phased:
+            return "several optimizers take turns"
         return "the batches vary in shape" if situation._findings.uneven else super()._obstacle(situation)
 
     def _could_help(self, cost: Cost) -> bool:

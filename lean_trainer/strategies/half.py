@@ -34,7 +34,7 @@ class Half(Precision):
 
     name = "half"
     profiled = True
-    _narrows = True
+    _narrows = _keeps = True
     conflicts = {
         "autocast": "half already computes in 16 bits",
         "closure_optimizer": "the optimizer evaluates the model between its own changes to the weights",

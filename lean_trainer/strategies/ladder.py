@@ -15,6 +15,8 @@ from lean_trainer.strategies.base import Setup, Situation, Strategy
 class _Rung(Strategy):
     fidelity = "any"
     _permanent = True
+    _training_only = True
+    conflicts = {"phases": "one replacement cannot stand for all of them"}
     #: A step further from the user's algorithm is worth less, as if it took this much longer.
     _discount: ClassVar[float]
 
@@ -55,7 +57,7 @@ class StatelessOptimizer(_Rung):
     """Replaces the optimizer by one that normalises each gradient by its own rows and columns."""
 
     name = "stateless_optimizer"
-    conflicts = {"factored_optimizer": "each replaces the optimizer"}
+    conflicts = {**_Rung.conflicts, "factored_optimizer": "each replaces the optimizer"}
     _discount = 4.0
 
     @staticmethod

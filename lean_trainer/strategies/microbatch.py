@@ -20,6 +20,7 @@ class Microbatch(Strategy):
     """
 
     name = "microbatch"
+    _training_only = _leaves_model = True
     _checked = True
 
     def __init__(self, rows: int | None = None) -> None:

@@ -21,6 +21,7 @@ class OffloadActivations(Strategy):
     """Copies what the forward pass saves, and the inputs of recomputed blocks, to the host and back."""
 
     name = "offload_activations"
+    _training_only = True
     conflicts = {"double_backward": "the forward pass reads what it has saved"}
 
     def __init__(self) -> None:

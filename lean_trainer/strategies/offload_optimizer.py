@@ -18,6 +18,7 @@ class OffloadOptimizer(Strategy):
     """Streams part of the state and of the master bits through the card, which does the update."""
 
     name = "offload_optimizer"
+    _keeps = _training_only = True
     conflicts = {"whole_optimizer": "the optimizer must step all parameters in one call"}
 
     def __init__(self) -> None:

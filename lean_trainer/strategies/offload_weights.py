@@ -36,7 +36,7 @@ class OffloadWeights(Strategy):
         "double_backward": "the gradient's own graph would keep every weight on the card",
     }
     _last_resort = True
-    _checked = True
+    _checked = _keeps = True
 
     def __init__(self) -> None:
         self._names: frozenset[str] = frozenset()

@@ -14,6 +14,7 @@ class State8Bit(Strategy):
     """The same optimizer with the same settings. It sees fp32 state, a bucket at a time."""
 
     name = "state_8bit"
+    _keeps = _training_only = True
     fidelity = "compressed"
     conflicts = {"whole_optimizer": "the optimizer must step all parameters in one call"}
 

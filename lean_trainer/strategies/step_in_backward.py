@@ -14,6 +14,7 @@ class StepInBackward(Strategy):
     """The gradients never exist all at once. With `clip_norm`, a first pass measures their norm."""
 
     name = NAME
+    _training_only = True
     _checked = True
     conflicts = {
         "microbatch": "a gradient is not complete until the last piece",

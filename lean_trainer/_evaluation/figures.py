@@ -1,0 +1,123 @@
+"""The loss and the metrics of many batches, as if they were one."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lean_trainer._batches import map_leaves
+from lean_trainer._evaluation.inference import Task
+from lean_trainer._inventory import is_metric
+from lean_trainer._job import Job
+from lean_trainer._losses.objective import Loss, Objective
+from lean_trainer._losses.tally import Tally, Weighting
+from lean_trainer._losses.terms import weighted_labels
+from lean_trainer.strategies._precision import widened
+
+
+class Means:
+    """Running totals, so that their memory does not grow with the batches."""
+
+    def __init__(self) -> None:
+        self._totals: dict[Any, tuple[float, float]] = {}
+        self._is_sum = False
+
+    def add(self, loss: Loss, rows: int, weighting: Weighting | None) -> None:
+        tally = Tally(2, weighting)
+        if tally.add(loss, lambda: rows, piece=False):
+            self._is_sum = tally.is_sum
+            self._add(None, loss.value, 1 if tally.is_sum else tally.count)
+            labels = weighted_labels(loss.value) if loss.metrics and loss.weight is None else None
+            for name, value in loss.metrics.items():
+                self._add(name, value, tally.count if labels is None else labels)
+
+    def _add(self, name: Any, value: Any, count: float) -> None:
+        total, counted = self._totals.get(name, (0.0, 0.0))
+        self._totals[name] = (
+            total + float(value.detach() if isinstance(value, Tensor) else value) * count,
+            counted + count,
+        )
+
+    def result(self) -> dict[Any, float]:
+        """The loss is under None, and is NaN if nothing counted."""
+        means = {name: total / count for name, (total, count) in self._totals.items() if count}
+        return {None: math.nan} | means | ({None: self._totals[None][0]} if self._is_sum else {})
+
+
+class Figures(Task):
+    """`metrics` are objects that are updated with each output and target, or functions of the two."""
+
+    name, has_loss = "Evaluation", True
+
+    def __init__(self, job: Job, objective: Objective, metrics: Mapping[str, Any]) -> None:
+        self._job, self._objective, self._metrics = job, objective, metrics
+        self._means = Means()
+        self._gatherers: dict[str, Any] = {}
+        self._was_reset: list[Any] = []
+
+    def compute(self, batch: Any) -> Loss:
+        found: dict[str, Any] = {}
+
+        def observe(output: Any, target: Any) -> None:
+            with torch.no_grad():
+                output = widened(map_leaves(lambda t: t.detach() if isinstance(t, Tensor) else t, output))
+                for name, metric in self._metrics.items():
+                    if is_metric(metric):
+                        metric.update(output, target)
+                    found[name] = metric if is_metric(metric) else metric(output, target)
+
+        self._objective.observer = observe if self._metrics else None
+        try:
+            result = self._job.compute_loss(batch)
+        finally:
+            self._objective.observer = None
+        if self._metrics and not found:
+            raise ValueError(
+                "metrics= needs an output and a target from the default compute_loss. Name the target 'labels', or "
+                "return the metrics from your own compute_loss."
+            )
+        loss = Loss.read(
+            {**found, **result} if isinstance(result, Mapping) else {**found, "loss": result}, training=False
+        )
+        for name in found.keys() & loss.objects.keys():
+            if not is_metric(loss.objects[name]):
+                raise ValueError(f"The metric {name!r} must return one number. Take its mean over the batch.")
+        return loss
+
+    def must_repeat(self, loss: Loss) -> Callable[[], None] | None:
+        """A metric object is known only once it has been updated, and must start from nothing."""
+        self._gatherers |= {name: value for name, value in loss.objects.items() if is_metric(value)}
+        new = [metric for metric in self._gatherers.values() if not any(metric is known for known in self._was_reset)]
+        self._was_reset += new
+
+        def reset() -> None:
+            for metric in new:
+                metric.reset()
+
+        return reset if new else None
+
+    def take(self, loss: Loss, rows: int, weighting: Weighting | None, *, piece: bool) -> None:
+        self._means.add(loss, rows, weighting)
+
+    def difference(self, whole: Any, pieces: Sequence[Any], run: Callable[[Any, Task, bool], None]) -> float:
+        together, apart = (Figures(self._job, self._objective, {}) for _ in range(2))
+        run(whole, together, False)
+        for piece in pieces:
+            run(piece, apart, True)
+        expected, found = (task._means.result()[None] for task in (together, apart))
+        return 0.0 if math.isnan(expected) and math.isnan(found) else abs(found - expected) / max(abs(expected), 1e-12)
+
+    def result(self) -> dict[str, Any]:
+        figures = {name or "loss": value for name, value in self._means.result().items()}
+        for name, metric in self._gatherers.items():
+            value = metric.compute()
+            figures |= dict(value) if isinstance(value, Mapping) else {name: value}
+        return {name: map_leaves(_plain, value) for name, value in figures.items()}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return float(value) if value.numel() == 1 else value.detach().to("cpu", copy=True)
+    return value

@@ -1,0 +1,47 @@
+"""Calls a trainer's own hooks, and then its callbacks'."""
+
+import functools
+from collections import Counter
+from typing import Any
+
+from lean_trainer._job import Job
+from lean_trainer.callbacks.base import Callback
+
+
+def overrides(instance: object, base: type, name: str) -> bool:
+    return getattr(getattr(instance, name), "__func__", None) is not getattr(base, name)
+
+
+class Hooks:
+    """`base` is the class whose hooks do nothing."""
+
+    def __init__(self, trainer: Any, base: type) -> None:
+        self._trainer, self._base = trainer, base
+
+    @property
+    def callbacks(self) -> list[Callback]:
+        return list(self._trainer.callbacks)
+
+    def fire(self, hook: str) -> None:
+        getattr(self._trainer, hook)()
+        for callback in self._trainer.callbacks:
+            getattr(callback, hook)(self._trainer)
+
+    def connect(self, job: Job) -> None:
+        """Nobody listening for the gradients leaves the planner more to choose from."""
+        hook = "on_before_optimizer_step"
+        job.before_update = functools.partial(self.fire, hook) if self.listeners(hook) else None
+
+    def listeners(self, hook: str) -> list[Any]:
+        own = [self._trainer] if overrides(self._trainer, self._base, hook) else []
+        return own + [callback for callback in self._trainer.callbacks if overrides(callback, Callback, hook)]
+
+    def stateful(self) -> dict[str, Any]:
+        """Those with a state for checkpoints, by a name that does not depend on which other kinds there are."""
+        found, seen = {}, Counter[str]()
+        for owner in (self._trainer, *self._trainer.callbacks):
+            if hasattr(owner, "state_dict") and hasattr(owner, "load_state_dict"):
+                name = "Trainer" if owner is self._trainer else type(owner).__name__
+                found[f"{name} {seen[name] + 1}" if seen[name] else name] = owner
+                seen[name] += 1
+        return found

@@ -1,0 +1,293 @@
+"""The loop of one `fit`."""
+
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from lean_trainer import _dice
+from lean_trainer._feed import Feed
+from lean_trainer._hooks import Hooks
+from lean_trainer._interrupts import Interrupts
+from lean_trainer._job import Job
+from lean_trainer._monitor import PREFIX
+from lean_trainer._optim.pacing import Schedules
+from lean_trainer._phases import Stepper, merged
+from lean_trainer._progress import Progress
+from lean_trainer._saving.changes import Changes
+from lean_trainer._saving.checkpoint import Checkpoint
+from lean_trainer._step import Outcome
+
+#: This many steps in a row without a finite loss and gradient stop the run.
+_PATIENCE = 3
+
+
+class _Interrupted(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Validation:
+    """Without `every`, it runs at the end of each epoch."""
+
+    loader: Iterable[Any]
+    every: int | None
+    evaluate: Callable[[Iterable[Any]], dict[str, Any]]
+
+
+@dataclass(eq=False)
+class Run:
+    job: Job
+    hooks: Hooks
+    feed: Feed
+    stepper: Stepper
+    schedules: Schedules
+    validation: Validation | None
+    changes: Changes
+    progress: Progress
+    #: Is shown the first batch before it is planned for.
+    meet: Callable[[Any], None]
+
+    def __post_init__(self) -> None:
+        self.losses: list[float] = []
+        self.stopping = self.resumed = self._scheduled = self._finished = False
+        self.interrupts = Interrupts()
+        #: The last validation's figures, and the step that it came after.
+        self.figures: dict[str, Any] = {}
+        self._validated = self._began = self.job.state.step
+        self._began_epoch = self.job.state.epoch
+        #: True from an epoch's last batch until its end has been seen to.
+        self._closing = False
+        self._whole = self._stepping = False
+        self._bad_steps = 0
+        self.feed.watch = lambda: self.job.meter.watch(enforce=False, familiar=self.stepper.familiar)
+
+    def go(self, checkpoint: Checkpoint | None) -> None:
+        with ExitStack() as served:
+            for callback in self.hooks.callbacks:
+                served.enter_context(callback._serving(self))
+            try:
+                self._loop(checkpoint)
+            except Exception as error:
+                if not (self._whole or isinstance(error, _Interrupted)):
+                    raise
+                self._rest(last=self.interrupts.received is not None)
+                if self.interrupts.received is None:
+                    raise
+
+    def _loop(self, checkpoint: Checkpoint | None) -> None:
+        self.hooks.fire("on_fit_start")
+        self.hooks.connect(self.job)
+        self.feed.hooked = bool(self.hooks.listeners("on_step_end") or self.validation or self.feed.remembers)
+        if checkpoint is not None:
+            self._resume(checkpoint)
+        while self._going_on() and self.feed.has_epochs():
+            self._heed_interrupt()
+            self.hooks.fire("on_epoch_start")
+            self.feed.start_epoch()
+            self._epoch()
+        self._finish()
+        for callback in self.hooks.callbacks:
+            callback._conclude(self)
+
+    def _epoch(self) -> None:
+        while self._going_on() and (batches := self._fetch()):
+            self._step(batches)
+            del batches
+            self.hooks.fire("on_step_end")
+            self._validate(self._is_due())
+            if not self.feed.finished_epoch():
+                self._rest()
+        if self.feed.finished_epoch():
+            self.feed.leave_epoch()
+            self.job.state.epoch += 1
+            self._closing = True
+            self._close_epoch()
+        else:
+            self._finish()
+            self.stepper.settle()
+            self.hooks.fire("on_epoch_end")
+
+    def _step(self, batches: list[Any]) -> None:
+        job, state = self.job, self.job.state
+        job.release()
+        if not self.losses:
+            self.meet(batches[0])
+            self.start_schedules()
+        for callback in self.hooks.callbacks:
+            callback._before_step(self)
+        self._stepping = True
+        outcomes = self.stepper.step(batches)
+        self._stepping = False
+        outcome = self._last = merged(outcomes)
+        self.losses.append(outcome.loss)
+        state.step += 1
+        state.loss, state.metrics = outcome.loss, outcome.metrics | _prefixed(self.figures)
+        updated = [phase for phase, own in outcomes.items() if own.skipped is None]
+        self.schedules.after_step(updated, skipped=not updated)
+        self._note_skip(outcome)
+        for callback in self.hooks.callbacks:
+            callback._after_step(self, updated=bool(updated))
+        self.progress.advance(outcome.loss, job.meter.peak, job.meter.budget)
+        if self.hooks.listeners("on_step_end"):
+            self.stepper.settle()
+
+    def _close_epoch(self) -> None:
+        self._validate(self._is_due() or not (self.validation and self.validation.every))
+        self.schedules.after("epoch", {})
+        self._closing = False
+        self.stepper.settle()
+        self.hooks.fire("on_epoch_end")
+        self._rest()
+
+    def _finish(self) -> None:
+        """A longer run would not validate here, so the checkpoint must not know of that."""
+        if not self._finished:
+            if 0 < len(self.losses) == self._bad_steps:
+                raise _diverged(self._last, len(self.losses))
+            self._rest(last=True)
+            self._finished = True
+            self._validate(True)
+
+    def _validate(self, due: bool) -> None:
+        state = self.job.state
+        if not (due and self.validation and self._validated != state.step):
+            return
+        self._heed_interrupt()
+        with ExitStack() as weights:
+            for callback in self.hooks.callbacks:
+                weights.enter_context(callback._validating(self))
+            with self._harmless():
+                figures = self.validation.evaluate(_Heeding(self.validation.loader, self._heed_interrupt))
+            self.figures, self._validated = figures, state.step
+            state.metrics = state.metrics | _prefixed(figures)
+            self.progress.report(state.step, _prefixed(figures))
+            self.schedules.after("validation", figures)
+            self.stepper.settle()
+            for callback in self.hooks.callbacks:
+                callback._after_validation(self)
+            self.hooks.fire("on_validation_end")
+
+    def _resume(self, checkpoint: Checkpoint) -> None:
+        """An epoch that was cut short starts again for its hooks and its loader, and the rest is restored after."""
+        saved, position = checkpoint["run"], checkpoint["data"]
+        self.figures, self._validated, self._closing = saved["figures"], saved["validated"], saved["closing"]
+        self._began, self._began_epoch = saved["began"], saved["began_epoch"]
+        checkpoint.check(self)
+        self.resumed = checkpoint.accepted = True
+        inside = position["batches"] is not None and self._going_on() and self.feed.has_epochs()
+        if inside:
+            listeners = self.hooks.listeners("on_epoch_start")
+            checkpoint.restore_hooks({n: o for n, o in self.hooks.stateful().items() if any(o is x for x in listeners)})
+            self.hooks.fire("on_epoch_start")
+        self.feed.go_to(position, inside=inside)
+        checkpoint.restore(self)
+        self.progress.say(f"Resumed from {checkpoint.path} at step {self.job.state.step}.")
+        for callback in self.hooks.callbacks:
+            callback._after_resume(self)
+        if self._closing:
+            self._close_epoch()
+        self._validate(self._is_due())
+        if inside:
+            self._epoch()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Lends the model out. The run then goes on with the random draws that it would have had."""
+        job = self.job
+        if self._stepping:
+            raise RuntimeError("evaluate, predict and save cannot be called in the middle of a step. Use on_step_end.")
+        generators = _dice.of_training(job)
+        before = _dice.states(generators)
+        try:
+            with self.stepper.suspended():
+                yield
+        finally:
+            _dice.restore(generators, before)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "figures": self.figures,
+            "validated": self._validated,
+            "closing": self._closing,
+            "began": self._began,
+            "began_epoch": self._began_epoch,
+        }
+
+    @property
+    def mark(self) -> tuple[int, int, int, bool]:
+        """Differs whenever a checkpoint would."""
+        return self.job.state.step, self.job.state.epoch, self._validated, self._closing
+
+    def start_schedules(self) -> None:
+        if not self._scheduled:
+            state, feed = self.job.state, self.feed
+            steps = None if feed.total is None else state.step - self._began + feed.total
+            epochs = None if feed.total_epochs is None else state.epoch - self._began_epoch + feed.total_epochs
+            self.schedules.start(self.job.optimizer(), steps, epochs, validates=self.validation is not None)
+            self._scheduled = True
+
+    def _going_on(self) -> bool:
+        return not self.stopping and self.feed.has_steps()
+
+    def _is_due(self) -> bool:
+        every = self.validation and self.validation.every
+        return bool(every and self.job.state.step % every == 0)
+
+    def _fetch(self) -> list[Any]:
+        self._heed_interrupt()
+        with self._harmless():
+            return self.feed.next()
+
+    def _heed_interrupt(self) -> None:
+        if self.interrupts.received is not None:
+            raise _Interrupted
+
+    @contextmanager
+    def _harmless(self) -> Iterator[None]:
+        """A failure inside leaves the run fit to be saved."""
+        self._whole = True
+        yield
+        self._whole = False
+
+    def _rest(self, *, last: bool = False) -> None:
+        """Every hook of the step has run, so this is where a checkpoint is whole."""
+        for callback in () if self._finished else self.hooks.callbacks:
+            callback._at_rest(self, last=last)
+
+    def _note_skip(self, outcome: Outcome) -> None:
+        state = self.job.state
+        if outcome.skipped is None:
+            self._bad_steps = 0
+            return
+        state.skipped += 1
+        self.progress.say(f"Step {state.step} skipped: {outcome.skipped}.")
+        if not outcome.rescaled:
+            warnings.warn(f"Step {state.step} made no update: {outcome.skipped}.", stacklevel=6)
+            self._bad_steps += 1
+        if self._bad_steps == _PATIENCE:
+            raise _diverged(outcome, _PATIENCE)
+
+
+@dataclass
+class _Heeding:
+    loader: Iterable[Any]
+    heed: Callable[[], None]
+
+    def __iter__(self) -> Iterator[Any]:
+        for batch in self.loader:
+            self.heed()
+            yield batch
+
+
+def _prefixed(figures: dict[str, Any]) -> dict[str, Any]:
+    return {name if name.startswith(PREFIX) else PREFIX + name: value for name, value in figures.items()}
+
+
+def _diverged(outcome: Outcome, steps: int) -> FloatingPointError:
+    return FloatingPointError(
+        f"The loss or its gradient was non-finite for {steps} step{'s' * (steps > 1)} in a row "
+        f"({outcome.skipped}). The model has its last good weights. Check the data for NaN, lower the "
+        "learning rate, or set clip_norm=."
+    )

@@ -1,0 +1,147 @@
+"""A folder of checkpoints: adds one atomically, and finds the newest that is whole."""
+
+import contextlib
+import errno
+import itertools
+import json
+import os
+import re
+import shutil
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from lean_trainer._saving.tensor_file import checksum_of, write_file
+
+FORMAT, VERSION = "lean_trainer checkpoint", 1
+MANIFEST, STATE, WEIGHTS, TENSORS = "checkpoint.json", "state.json", "model.safetensors", "state.safetensors"
+_NAME = re.compile(r"step-(\d+)(?:\.(\d+))?")
+_UNFINISHED = ".unfinished-"
+_OTHERS = re.compile(r"checkpoint.*|.*\.(pt|pth|ckpt|bin|pkl|safetensors)")
+Listing = dict[str, dict[str, int]]
+
+
+def _numbered(folder: Path) -> dict[Path, tuple[int, int]]:
+    """From the oldest to the newest. A step that is saved again gets a second number."""
+    found = {path: _NAME.fullmatch(path.name) for path in folder.iterdir() if path.is_dir()}
+    numbers = {path: (int(match[1]), int(match[2] or 0)) for path, match in found.items() if match}
+    return dict(sorted(numbers.items(), key=lambda pair: pair[1]))
+
+
+@contextlib.contextmanager
+def staging(folder: Path, what: str, consolation: str) -> Iterator[Path]:
+    """A place on the same disk, which is removed at the end. Says in words why a write has failed."""
+    place = None
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for left_by_a_crash in folder.glob(f"{_UNFINISHED}*"):
+            shutil.rmtree(left_by_a_crash, ignore_errors=True)
+        place = Path(tempfile.mkdtemp(prefix=_UNFINISHED, dir=folder))
+        yield place
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EFBIG, getattr(errno, "EDQUOT", None))
+        cause = (
+            f"the disk is full ({error.strerror}). Free some space" if full else f"{error.strerror or error}. Mend that"
+        )
+        raise OSError(
+            error.errno, f"Cannot write {what} to {folder}: {cause}, or choose another folder. {consolation}"
+        ) from error
+    finally:
+        if place is not None:
+            shutil.rmtree(place, ignore_errors=True)
+
+
+def sync_folder(folder: Path) -> None:
+    with contextlib.suppress(OSError):  # Windows cannot open a folder.
+        handle = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(handle)
+        finally:
+            os.close(handle)
+
+
+def add(folder: Path, step: int, write: Callable[[Path], Listing], *, keep: int | None, ours_up_to: int) -> None:
+    """Checkpoints beyond step `ours_up_to` are another run's, or damaged. They are set aside and never deleted."""
+    with staging(folder, "a checkpoint", "The earlier checkpoints are whole, and the model has its weights.") as place:
+        (new := place / "new").mkdir()
+        manifest = {"format": FORMAT, "version": VERSION, "step": step, "files": write(new)}
+        write_file(new / MANIFEST, [json.dumps(manifest, indent=1).encode()])
+        sync_folder(new)
+        others = [path for path, (at, _) in _numbered(folder).items() if at > ours_up_to]
+        again = [number + 1 for at, number in _numbered(folder).values() if at == step]
+        new = new.rename(folder / (f"step-{step:08d}" + (f".{max(again)}" if again else "")))
+        _set_aside(folder, others)
+        sync_folder(folder)
+        older = {path: at for path, (at, _) in _numbered(folder).items() if path != new}
+        kept = [path for path, at in older.items() if at != step]
+        for path in older.keys() - (kept if keep is None else kept[::-1][: keep - 1]):
+            path.rename(place / path.name)  # Half of one must never look like a checkpoint.
+
+
+def _set_aside(folder: Path, paths: list[Path]) -> None:
+    if paths:
+        aside = next(path for n in itertools.count(1) if not (path := folder / f"earlier-{n}").exists())
+        aside.mkdir()
+        for path in paths:
+            path.rename(aside / path.name)
+        warnings.warn(
+            f"{folder} had checkpoints that this run does not go on from. They are now in {aside}.", stacklevel=2
+        )
+
+
+def newest_whole(path: Path) -> Path | None:
+    """`path` is a folder of checkpoints, or one of them."""
+    if not path.exists():
+        return None
+    if not path.is_dir():
+        raise ValueError(
+            f"{path} is a file, not a lean_trainer checkpoint. resume= takes the folder of SaveCheckpoints."
+        )
+    alone = (path / MANIFEST).exists() or _NAME.fullmatch(path.name)
+    faults: list[str] = []
+    for candidate in [path] if alone else reversed(_numbered(path)):
+        if not (fault := _fault_of(candidate)):
+            if faults:
+                warnings.warn(f"{'. '.join(faults)}. Resuming from the one before, {candidate.name}.", stacklevel=4)
+            return candidate
+        faults.append(f"The checkpoint {candidate} is damaged: {fault}")
+    if faults:
+        raise ValueError(
+            f"{'. '.join(faults)}. There is no whole one. Restore a copy, or leave resume= out to start anew."
+        )
+    if foreign := sorted(entry.name for entry in path.iterdir() if _OTHERS.fullmatch(entry.name)):
+        raise ValueError(
+            f"{path} has {foreign[0]}, which is not a lean_trainer checkpoint. resume= takes what SaveCheckpoints "
+            "wrote. Load other weights into the model yourself, and leave resume= out."
+        )
+    return None
+
+
+def _fault_of(checkpoint: Path) -> str:
+    try:
+        manifest = json.loads((checkpoint / MANIFEST).read_bytes())
+    except FileNotFoundError:
+        return f"{MANIFEST} is missing, so it may not be lean_trainer's"
+    except ValueError:
+        return f"{MANIFEST} is truncated or corrupt"
+    if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
+        return f"its {MANIFEST} is not that of a lean_trainer checkpoint"
+    if isinstance(manifest.get("version"), int) and manifest["version"] > VERSION:
+        raise ValueError(
+            f"The checkpoint {checkpoint} has format version {manifest['version']}, which is newer than the "
+            f"{VERSION} that this release reads. Upgrade lean_trainer."
+        )
+    try:
+        for name in (STATE, WEIGHTS, TENSORS):
+            listed, file = manifest["files"][name], checkpoint / name
+            if not file.is_file():
+                return f"{name} is missing"
+            if (size := file.stat().st_size) != listed["bytes"]:
+                harm = "truncated" if size < listed["bytes"] else "corrupt"
+                return f"{name} is {harm} ({size} of {listed['bytes']} bytes)"
+            if checksum_of(file) != listed["crc32"]:
+                return f"{name} is corrupt (its checksum differs)"
+    except (KeyError, TypeError):
+        return f"{MANIFEST} is corrupt"
+    return ""
