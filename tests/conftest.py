@@ -20,6 +20,7 @@ def _seeded(request, monkeypatch):
     torch.set_num_threads(4 if request.node.get_closest_marker("gpu") else 1)
     if not request.node.get_closest_marker("gpu"):  # The other tests are about the CPU, on any machine.
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+        monkeypatch.setenv("OMP_NUM_THREADS", "1")  # A subprocess's threads would spin while they wait for a core.
     seed(0)
     gc.collect()
     gc.freeze()  # Collections inside the test need not walk every imported module again.
