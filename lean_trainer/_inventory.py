@@ -119,21 +119,21 @@ class Stocktaker:
 
     def __init__(self, roots: Sequence[Any], written: dict[int, Any]) -> None:
         self._roots, self._written = roots, written
-        self._last: Inventory | None = None
+        self.last: Inventory | None = None
         self._known = 0
 
     def __call__(self) -> Inventory:
         self.forget_if_changed()
-        if self._last is None:
-            self._last, self._known = Inventory(self._roots, self._written), len(self._written) + len(self._roots)
-        return self._last
+        if self.last is None:
+            self.last, self._known = Inventory(self._roots, self._written), len(self._written) + len(self._roots)
+        return self.last
 
     def forget_if_changed(self) -> None:
         """An old inventory keeps alive whatever has been replaced."""
-        if self._last is not None and not (
-            self._known == len(self._written) + len(self._roots) and self._last.unchanged()
+        if self.last is not None and not (
+            self._known == len(self._written) + len(self._roots) and self.last.unchanged()
         ):
-            self._last = None
+            self.last = None
 
 
 class Counters:

@@ -57,7 +57,7 @@ class Runner:
         self._stack = ExitStack()
         self._shapes: set[frozenset[tuple[int, ...]]] = set()
         self._audits: dict[Plan, Audit] = {}
-        self._inventory = Stocktaker(job.roots, {})
+        self._inventory = Stocktaker(job.roots, job.findings.written)
 
     def close(self) -> None:
         self._in_force = None
@@ -98,10 +98,11 @@ class Runner:
             try:
                 self.familiar = entry.steps >= 2 and entry.has_fitted(size)
                 with self._job.meter.watch(familiar=self.familiar):
+                    steady = self._is_in_force(entry) and len(self._job.guests.everyone) == len(self._job.roots)
                     step = self._put_in_force(entry)
                     if step.passes.audit:
                         step.passes.audit.learning = not entry.steps
-                    outcome = step.run(batches)
+                    outcome = step.run(batches, self._inventory.last if steady else None)
             except (RuntimeError, Unsuitable, DoubleBackward, Uninvited, OtherCode) as error:
                 cause = _cause(error, entry.plan)
                 if cause is None:
@@ -242,8 +243,11 @@ class Runner:
             self._announce(plan, reason)
         self.plan = plan
 
+    def _is_in_force(self, entry: Entry) -> bool:
+        return self._in_force is not None and self._in_force[0] is entry and not self._in_force[1].updater.reloaded
+
     def _put_in_force(self, entry: Entry) -> Step:
-        if self._in_force is None or self._in_force[0] is not entry or self._in_force[1].updater.reloaded:
+        if self._in_force is None or not self._is_in_force(entry):
             self.close()
             plan = self.plan = entry.plan
             step = self._stack.enter_context(prepared(self._job, plan.strategies, grain=plan._grain, trial=False))

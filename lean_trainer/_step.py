@@ -14,7 +14,7 @@ from torch import Tensor
 from lean_trainer import _batches, _torch
 from lean_trainer._audit import OtherCode
 from lean_trainer._errors import Unsuitable
-from lean_trainer._inventory import Stocktaker
+from lean_trainer._inventory import Inventory, Stocktaker
 from lean_trainer._job import Job
 from lean_trainer._losses.tally import MustWait
 from lean_trainer._memory.link import Readback
@@ -75,11 +75,14 @@ class Step:
         if self.updater.wild is not None and self.updater.wild.item():
             self._note_wild_gradient()
 
-    def run(self, batches: Sequence[Any]) -> Outcome:
-        """If this raises and `updater.committed` is false, it is as if it had never been called."""
+    def run(self, batches: Sequence[Any], inventory: Inventory | None = None) -> Outcome:
+        """If this raises and `updater.committed` is false, it is as if it had never been called.
+
+        An `inventory` that is known to be up to date spares a look at the whole model while the device waits.
+        """
         job = self._job
         job.weights.conceal()
-        past = Snapshot([self._inventory()], job.device, job.findings.written)
+        past = Snapshot([inventory or self._inventory()], job.device, job.findings.written)
         marks = _versions(batches)
         gradients.clear(self._everything)
         self.spoilt = False

@@ -10,17 +10,18 @@ from lean_trainer import _torch
 
 #: Tensors that share one buffer start at multiples of this, as the allocator's own do.
 ALIGNMENT = 512
+_SEQUENCES, _CONTAINERS = (list, tuple), (list, tuple, dict)
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
     """The tensors in nested lists, tuples and dicts."""
     if isinstance(value, Tensor):
         yield value
-    elif isinstance(value, list | tuple):
+    elif isinstance(value, _SEQUENCES):
         for item in value:
             if isinstance(item, Tensor):
                 yield item
-            elif isinstance(item, list | tuple | dict):
+            elif isinstance(item, _CONTAINERS):
                 yield from tensors_in(item)
     elif isinstance(value, dict):
         yield from tensors_in(list(value.values()))

@@ -134,6 +134,7 @@ class Checkpoint:
         job.updates, job.loss_scale = self["updates"], self["loss_scale"] and LossScale(**self["loss_scale"])
         rung = named(saved["replacement"]) if saved["replacement"] else None
         optimizers.add_groups(job, saved["layers"])
+        job.optimizer_facts()  # Now, since a state that is partly read would mislead the probe.
         run.start_schedules()
         states = self._content["optimizer_states"]
         optimizers.restore(job, _replacement(rung), saved["layers"], lambda at: decode(states[at], self._tensors))

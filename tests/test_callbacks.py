@@ -1,0 +1,188 @@
+"""Early stopping, the moving average, loggers and what a run prints."""
+
+import copy
+import json
+import math
+import sys
+from importlib.machinery import ModuleSpec
+from types import SimpleNamespace
+
+import pytest
+import torch
+from support import assert_same_bits, classes, flat, peak_of, plain_peak, sgd, tower, values
+from torch import nn
+
+from lean_trainer import Trainer
+from lean_trainer.callbacks import EMA, Callback, EarlyStopping, LogJSONLines, LogToTracker, SaveCheckpoints
+from lean_trainer.strategies import Half, Microbatch
+
+
+class Scripted(Trainer):
+    """Each epoch has one step, and its validation gives the next of these figures."""
+
+    script = (3.0, 1.0, 2.0, 2.0, 0.5)
+
+    def compute_loss(self, batch):
+        if self.model.training:
+            return super().compute_loss(batch)
+        value = self.script[self.state.step - 1]
+        return {"loss": torch.tensor(value), "accuracy": -value, "score": value}
+
+
+def with_norm():
+    return nn.Sequential(nn.BatchNorm1d(8), tower(1))
+
+
+@pytest.mark.parametrize("strategies", [(), ["half"]])
+@pytest.mark.parametrize("options", [{}, {"monitor": "accuracy"}, {"monitor": "val_score", "mode": "min"}])
+def test_losses_3_1_2_2_stop_after_the_fourth_with_the_seconds_weights(each_device, options, strategies):
+    model, batches = with_norm(), classes(8, 1)
+    second = copy.deepcopy(model)
+    Trainer(second, lr=1e-2, strategies=strategies).fit(batches, epochs=2)
+    stopper = EarlyStopping(patience=2, **options)
+    result = Scripted(model, lr=1e-2, strategies=strategies, callbacks=[stopper]).fit(batches, batches, epochs=5)
+    assert (len(result.losses), stopper.best_step) == (4, 2)
+    assert_same_bits(model, second)
+
+
+def test_a_run_that_stopped_early_stays_stopped_when_it_is_resumed(tmp_path):
+    models, batches = [with_norm(), with_norm()], classes(8, 1)
+    for model, resume, steps in zip(models, [None, tmp_path], [4, 0], strict=True):
+        trainer = Scripted(model, callbacks=[SaveCheckpoints(tmp_path), EarlyStopping(patience=2)])
+        assert len(trainer.fit(batches, batches, epochs=5, resume=resume).losses) == steps
+    assert_same_bits(*models)
+
+
+@pytest.mark.parametrize(
+    ("monitor", "validates", "message"),
+    [
+        ("val_acuracy", True, "Did you mean 'val_accuracy'"),
+        ("val_score", True, "'min' or 'max'"),
+        ("val_loss", False, "nothing is validated"),
+    ],
+)
+def test_a_metric_that_cannot_be_monitored(monitor, validates, message):
+    with pytest.raises(ValueError, match=message):
+        Scripted(tower(1), callbacks=[EarlyStopping(monitor)]).fit(classes(4, 1), classes(4) if validates else None)
+
+
+class Climbing(Trainer):
+    def compute_loss(self, batch):
+        return -(self.model.weight.float().sum() * batch).mean()
+
+
+def test_ema_makes_one_fp32_update_a_step_of_four_pieces_of_a_bf16_model(each_device):
+    model, average = nn.Linear(1, 1, bias=False).bfloat16(), EMA(0.999)
+    nn.init.ones_(model.weight)
+    options = {"optimizer": "sgd", "lr": 2.0**-10, "strategies": ["half", Microbatch(1)], "callbacks": [average]}
+    Climbing(model, **options).fit([torch.ones(4)] * 20)
+    expected = 1.0
+    for step in range(1, 21):
+        expected += 0.001 * (1 + step * 2.0**-10 - expected)
+    assert average.state_dict()["weight"].item() - 1 == pytest.approx(expected - 1, rel=5e-3)
+
+
+def test_ema_waits_for_a_skipped_step():
+    model, average = nn.Linear(1, 1, bias=False), EMA(0.5)
+    nn.init.zeros_(model.weight)
+    with pytest.warns(UserWarning, match="no update"):
+        batches = [torch.tensor([value]) for value in (1.0, math.nan, 1.0)]
+        Climbing(model, optimizer="sgd", lr=1.0, callbacks=[average]).fit(batches)
+    assert average.state_dict()["weight"].item() == 0.5 * 0.5 + 0.5 * 2
+
+
+def test_the_copies_count_toward_the_budget():
+    model, batches = flat(), values()
+    weights = sum(parameter.nbytes for parameter in model.parameters())
+    budget = plain_peak(model, batches, optimizer=sgd) + int(1.5 * weights)
+    trainer = Trainer(model, budget, optimizer=sgd, fidelity="exact", callbacks=[EMA(), EarlyStopping()])
+    plan = trainer.plan(batches[0])
+    peak, result = peak_of(lambda: trainer.fit(batches, batches), model)
+    assert [strategy.name for strategy in result.plan.strategies] == ["step_in_backward"]
+    assert result.plan == plan
+    assert 4 * weights < peak <= budget
+
+
+@pytest.mark.parametrize("strategies", [(), [Half(torch.float16)], ["half", "offload_weights"]])
+def test_the_average_is_validated_and_applied_and_training_goes_on_as_it_was(card, strategies, monkeypatch):
+    monkeypatch.setattr("lean_trainer._shadow._CARD_SHARE", 0.1 * (not strategies))
+    model, batches, average, seen = tower(1, width=128), classes(8), EMA(0.5, validate=True), []
+    reference, options = (
+        copy.deepcopy(model),
+        {"strategies": strategies, "exclude": ["autocast", "compile"], "lr": 1e-2},
+    )
+
+    class Follows(Callback):
+        def on_step_end(self, trainer):
+            seen.append(trainer.model[0].weight.detach().float().cpu().clone())
+
+    expected = model[0].weight.detach().clone()
+    Trainer(reference, callbacks=[Follows()], **options).fit(batches, epochs=2)
+    for weight in seen:
+        expected.lerp_(weight, 0.5)
+    trainer = Trainer(model, callbacks=[average], **options)
+    trainer.fit(batches, batches, epochs=2)
+    torch.testing.assert_close(average.state_dict()["0.weight"], expected, atol=2e-3, rtol=0)
+    with average.applied():
+        torch.testing.assert_close(model.state_dict()["0.weight"].cpu(), expected, atol=2e-3, rtol=0)
+        assert trainer.evaluate(batches)["loss"] == pytest.approx(trainer.state.metrics["val_loss"])
+    assert_same_bits(model, reference)
+
+
+def test_json_lines_have_each_step_once_also_after_a_resume(tmp_path):
+    class Crash(Callback):
+        def on_step_end(self, trainer):
+            if trainer.state.step == 5:
+                raise ZeroDivisionError
+
+    def fit(*callbacks, **options):
+        callbacks = [LogJSONLines(tmp_path / "logs" / "run.jsonl"), SaveCheckpoints(tmp_path, 3), *callbacks]
+        trainer = Trainer(tower(1), lr=1.0, scheduler={"name": "constant", "warmup": 8}, callbacks=callbacks)
+        return trainer.fit(classes(4), classes(4), epochs=2, **options)
+
+    with pytest.raises(ZeroDivisionError):
+        fit(Crash())
+    result = fit(resume=tmp_path)
+    lines = [json.loads(line) for line in (tmp_path / "logs" / "run.jsonl").read_text().splitlines()]
+    assert [(line["step"], line["lr"]) for line in lines if "loss" in line] == [(n + 1, n / 8) for n in range(6)]
+    assert [line["step"] for line in lines if "val_loss" in line] == [3, 6]
+    assert [line["loss"] for line in lines if "loss" in line][3:] == result.losses
+
+
+def test_tensorboard_reads_the_events(tmp_path):
+    accumulator = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    trainer = Trainer(tower(1), callbacks=[LogToTracker("tensorboard", tmp_path, project="toy")])
+    result = trainer.fit(classes(4), classes(4))
+    events = accumulator.EventAccumulator(str(tmp_path / "toy")).Reload()
+    assert [event.step for event in events.Scalars("loss")] == [1, 2, 3]
+    assert [event.value for event in events.Scalars("loss")] == pytest.approx(result.losses)
+    assert events.Scalars("val_loss")[0].value == pytest.approx(trainer.state.metrics["val_loss"])
+
+
+def test_a_resumed_run_goes_on_in_its_wandb_run(tmp_path, monkeypatch):
+    calls = []
+
+    def init(**options):
+        calls.append(options.get("id"))
+        return SimpleNamespace(id="abc", log=lambda _, step: calls.append(step), finish=lambda: calls.append("end"))
+
+    monkeypatch.setitem(sys.modules, "wandb", SimpleNamespace(init=init, __spec__=ModuleSpec("wandb", None)))
+    for options in ({"steps": 2}, {"steps": 3, "resume": tmp_path}):
+        Trainer(tower(1), callbacks=[LogToTracker("wandb"), SaveCheckpoints(tmp_path)]).fit(classes(4), **options)
+    assert calls == [None, 1, 2, "end", "abc", 3, "end"]
+
+
+def test_a_tracker_that_is_not_installed_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "mlflow", None)
+    with pytest.raises(ValueError, match="pip install mlflow"):
+        LogToTracker("mlflow")
+
+
+def test_a_pipe_gets_plain_lines_and_quiet_gets_nothing(capsys):
+    Trainer(tower(1)).fit(classes(4), classes(4))
+    printed = capsys.readouterr()
+    assert "step 3/3: loss" in printed.out
+    assert "val_loss" in printed.out
+    assert "\r" not in printed.out + printed.err
+    Trainer(tower(1), quiet=True).fit(classes(4), classes(4))
+    assert capsys.readouterr() == ("", "")
