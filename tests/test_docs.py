@@ -21,11 +21,14 @@ SAMPLES = [
 
 
 @pytest.mark.parametrize("code", SAMPLES)
-def test_a_sample_trains(code, monkeypatch):
+def test_a_sample_trains(code, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(_registry, "registered", dict(_registry.registered))
     model, loader = tower(2), classes(16)
     before = model[0].weight.detach().clone()
     scope = {"Trainer": Trainer, "model": model, "loader": loader, "batch": loader[0], "trainer": Trainer(model)}
+    scope |= {"torch": torch, "nn": torch.nn, "F": torch.nn.functional, "val_loader": classes(8)}
+    scope |= {"teacher": tower(1), "generator": tower(1, outputs=8), "critic": tower(1, outputs=1)}
     exec(code, scope)
     strategies = [scope["SaveOnHost"]()] if "SaveOnHost" in scope else []
     scope.get("Critic", Trainer)(model, strategies=strategies).fit(loader)

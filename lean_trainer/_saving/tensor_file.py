@@ -9,6 +9,7 @@ import math
 import os
 import zlib
 from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -24,7 +25,7 @@ _CODES = {
     torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8",
     torch.uint64: "U64", torch.uint32: "U32", torch.uint16: "U16", torch.uint8: "U8",
 }  # fmt: skip
-_CHUNK = 1 << 22
+_CHUNK, _WORTH_A_THREAD = 1 << 22, 1 << 20
 
 
 @dataclass(frozen=True)
@@ -56,10 +57,11 @@ def _bytes_of(tensor: Tensor) -> Any:
 def write_file(path: Path, chunks: Iterable[Any]) -> dict[str, int]:
     """Returns the size and the checksum, once the bytes are on the disk."""
     checksum = 0
-    with path.open("wb") as file:
+    with path.open("wb") as file, ThreadPoolExecutor(1) as beside:
         for chunk in chunks:
+            summing = beside.submit(zlib.crc32, chunk, checksum) if len(chunk) >= _WORTH_A_THREAD else None
             file.write(chunk)
-            checksum = zlib.crc32(chunk, checksum)
+            checksum = summing.result() if summing else zlib.crc32(chunk, checksum)
         file.flush()
         os.fsync(file.fileno())
         return {"bytes": file.tell(), "crc32": checksum}
