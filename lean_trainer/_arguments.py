@@ -1,7 +1,7 @@
 """Checks of `Trainer`'s plain arguments."""
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -82,7 +82,9 @@ def resolve_callbacks(callbacks: Iterable[Callback]) -> list[Callback]:
 
 
 def resolve_metrics(metrics: Any) -> dict[str, Any]:
-    found = {type(metrics).__name__.lower(): metrics} if is_metric(metrics) else metrics or {}
+    found = {} if metrics is None else metrics
+    if is_metric(metrics):  # The members of a collection have names of their own.
+        found = {"" if hasattr(metrics, "keys") else type(metrics).__name__.lower(): metrics}
     if not isinstance(found, Mapping) or not all(callable(value) or is_metric(value) for value in found.values()):
         raise TypeError(
             f"metrics= takes a mapping from names to torchmetrics objects or functions of (output, target), "
@@ -108,5 +110,9 @@ def check_fit(loader: Any, val_loader: Any, **counts: object) -> None:
     check_loader("loader", loader)
     if val_loader is not None:
         check_loader("val_loader", val_loader)
+        if isinstance(val_loader, Iterator) and (counts["val_every"] or counts["epochs"] not in (None, 1)):
+            raise ValueError(
+                "A generator is exhausted after one validation. Pass a list or a DataLoader as val_loader."
+            )
     elif counts["val_every"] is not None:
         raise ValueError("val_every= needs something to validate on. Call fit(loader, val_loader).")

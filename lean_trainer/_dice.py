@@ -43,13 +43,16 @@ def of_loader(loader: Any, name: str = "loader") -> dict[str, Any]:
 
 
 def states(generators: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: g.get_state() if isinstance(g, torch.Generator) else get_state(g) for name, g in generators.items()}
+    return {
+        name: g.get_state().numpy().copy() if isinstance(g, torch.Generator) else get_state(g)
+        for name, g in generators.items()
+    }
 
 
 def restore(generators: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
     for name in generators.keys() & saved.keys():
         if isinstance(generators[name], torch.Generator):
             with contextlib.suppress(RuntimeError):  # A card's state means nothing to a generator on the CPU.
-                generators[name].set_state(saved[name])
+                generators[name].set_state(torch.from_numpy(saved[name]))
         else:
             set_state(generators[name], saved[name])

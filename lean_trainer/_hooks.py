@@ -20,7 +20,7 @@ class Hooks:
 
     @property
     def callbacks(self) -> list[Callback]:
-        return list(self._trainer.callbacks)
+        return [callback for callback in self._trainer.callbacks if isinstance(callback, Callback)]
 
     def fire(self, hook: str) -> None:
         getattr(self._trainer, hook)()

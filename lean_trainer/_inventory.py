@@ -39,6 +39,8 @@ class Inventory:
         self.parameters: list[Tensor] = []
         self.generators: list[Any] = []
         self.modules: list[nn.Module] = []
+        #: The lists of metrics, which only grow, and may do so without end.
+        self.logs: list[list[Any]] = []
         self._written = written
         self._seen: set[int] = set()
         self._views: list[Any] = []
@@ -107,6 +109,8 @@ class Inventory:
                 self.values.append(buffer)
         if is_metric(module):
             self.values += [value for value in attributes.values() if type(value) is Tensor]
+            self.logs += (lists := [value for value in attributes.values() if type(value) is list])
+            self._seen.update(map(id, lists))
         for registry in (parameters, buffers, children):
             for item in registry.values():
                 self._visit(item, 0)

@@ -111,6 +111,8 @@ class Job:
         self.before_update: Callable[[], None] | None = None
         #: Whether `compute_loss`, `move_batch` and the optimizer are the user's own.
         self.own_loss = self.own_move = self.own_optimizer = self.named_optimizer = False
+        #: Whether `compute_loss` asks for the phase.
+        self.takes_turns = False
         self.loss_scale: LossScale | None = None
         self.updates = 0
         #: Every parameter that has been planned for an update.
@@ -173,8 +175,8 @@ class Job:
             yield parameter, state
 
     def phases(self) -> list[str | None]:
-        """The names of the optimizers, or None for the only one."""
-        return [None] if self.named_optimizer else list(members_of(self.optimizer()))
+        """The names of the optimizers that take turns, or None for a step with one loss."""
+        return list(members_of(self.optimizer())) if self.takes_turns else [None]
 
     def findings_of(self, phase: str | None) -> Findings:
         if phase not in self._findings:

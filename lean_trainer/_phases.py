@@ -9,6 +9,8 @@ from typing import Any
 from lean_trainer._errors import BudgetError, unknown
 from lean_trainer._feed import Feed
 from lean_trainer._job import Job
+from lean_trainer._optim.groups import parameters_of
+from lean_trainer._optim.team import members_of
 from lean_trainer._planning.plan import Plan
 from lean_trainer._planning.planner import Planner, Wishes
 from lean_trainer._planning.rules import Rules
@@ -32,7 +34,10 @@ class Planners:
     def plan(self, batches: Sequence[Any], wishes: Wishes) -> dict[Phase, Plan]:
         """The leanest plan decides where the weights and the state are, or each turn would have to move them."""
         plans, refusals = {}, []
-        for phase in self._job.phases():
+        members = members_of(self._job.optimizer()) if self._job.takes_turns else {}
+        # An optimizer with nothing to train yet gets its plan at its first turn.
+        active = [p for p in self._job.phases() if p is None or any(t.requires_grad for t in parameters_of(members[p]))]
+        for phase in active or self._job.phases():
             self[phase].keep_as(None)
             try:
                 plans[phase] = self._plan(phase, batches, wishes)
@@ -83,11 +88,14 @@ class Stepper:
             given, announce = self.given and self.given._for(phase), functools.partial(self._announce_for, phase)
             self.runners[phase] = Runner(self._job, self.planners[phase], self._feed, given, announce)
 
-    def step(self, batches: Sequence[Any]) -> dict[Phase, Outcome]:
+    def step(self, batches: Sequence[Any], after_update: Callable[[Phase], None]) -> dict[Phase, Outcome]:
         if not self.runners:
             self.make_runners()
         if None in self.runners:
-            return {None: self.runners[None].step(batches)}
+            outcome = self.runners[None].step(batches)
+            if outcome.skipped is None:
+                after_update(None)
+            return {None: outcome}
         if not any(runner.repertoires for runner in self.runners.values()):  # A refusal must come before any update.
             for phase, plan in self.planners.plan(
                 batches, Wishes(self.given, steps=self._feed.steps_to_come())
@@ -101,6 +109,8 @@ class Stepper:
                 outcome = self.runners[phase].step(batches)
             if not _is_bare(self.runners[phase].plan):
                 self._make_way(phase, list(self.runners.values()))
+            if outcome.skipped is None:
+                after_update(phase)
             if phase not in outcomes or outcomes[phase].skipped is None:
                 outcomes[phase] = outcome
         return outcomes
@@ -154,6 +164,6 @@ def merged(outcomes: Mapping[Phase, Outcome]) -> Outcome:
         return outcomes[None]
     each = list(outcomes.values())
     metrics = {f"{phase}_loss": outcome.loss for phase, outcome in outcomes.items()}
-    metrics |= {name: value for outcome in each for name, value in outcome.metrics.items()}
+    metrics |= {name: value for outcome in reversed(each) for name, value in outcome.metrics.items()}
     worst = max(each, key=lambda outcome: (outcome.skipped is not None, not outcome.rescaled))
     return Outcome(each[0].loss, metrics, worst.skipped, worst.rescaled)

@@ -40,7 +40,8 @@ def prepared(job: Job, strategies: Iterable[Strategy], *, grain: int, trial: boo
             for parameter, state in () if trial else job.arriving_state():
                 placement.conform(state, parameter, layout, trial=False)
         placement.place(optimizer, layout, job.device)
-        job.meter.tidy()
+        if trial or not (job.state.phase and job.updates):  # That would slow every turn down.
+            job.meter.tidy()
         kind = Rehearsal if trial else FusedAdam if layout.fused else Lender
         updater = kind(optimizer, layout, job.weights, job.device, in_backward=setup._in_backward)
         with closing(updater), closing(Step(job, setup, updater)) as step:

@@ -17,6 +17,7 @@ from lean_trainer._phases import Stepper, merged
 from lean_trainer._progress import Progress
 from lean_trainer._saving.changes import Changes
 from lean_trainer._saving.checkpoint import Checkpoint
+from lean_trainer._snapshot import Snapshot
 from lean_trainer._step import Outcome
 
 #: This many steps in a row without a finite loss and gradient stop the run.
@@ -118,24 +119,24 @@ class Run:
         for callback in self.hooks.callbacks:
             callback._before_step(self)
         self._stepping = True
-        outcomes = self.stepper.step(batches)
+        outcomes = self.stepper.step(batches, self.schedules.after_update)
         self._stepping = False
         outcome = self._last = merged(outcomes)
         self.losses.append(outcome.loss)
         state.step += 1
         state.loss, state.metrics = outcome.loss, outcome.metrics | _prefixed(self.figures)
-        updated = [phase for phase, own in outcomes.items() if own.skipped is None]
-        self.schedules.after_step(updated, skipped=not updated)
+        if updated := any(own.skipped is None for own in outcomes.values()):
+            self.schedules.after_step()
         self._note_skip(outcome)
         for callback in self.hooks.callbacks:
-            callback._after_step(self, updated=bool(updated))
+            callback._after_step(self, updated=updated)
         self.progress.advance(outcome.loss, job.meter.peak, job.meter.budget)
         if self.hooks.listeners("on_step_end"):
             self.stepper.settle()
 
     def _close_epoch(self) -> None:
         self._validate(self._is_due() or not (self.validation and self.validation.every))
-        self.schedules.after("epoch", {})
+        self.schedules.after("epoch", self.figures)
         self._closing = False
         self.stepper.settle()
         self.hooks.fire("on_epoch_end")
@@ -198,13 +199,12 @@ class Run:
         job = self.job
         if self._stepping:
             raise RuntimeError("evaluate, predict and save cannot be called in the middle of a step. Use on_step_end.")
-        generators = _dice.of_training(job)
-        before = _dice.states(generators)
+        dice = Snapshot((), job.device, {id(generator): generator for generator in _dice.of_training(job).values()})
         try:
             with self.stepper.suspended():
                 yield
         finally:
-            _dice.restore(generators, before)
+            dice.restore()
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -246,7 +246,7 @@ class Run:
 
     @contextmanager
     def _harmless(self) -> Iterator[None]:
-        """A failure inside leaves the run fit to be saved."""
+        """A failure inside leaves the run fit to be saved, and the flag up to say so."""
         self._whole = True
         yield
         self._whole = False

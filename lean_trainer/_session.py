@@ -69,9 +69,10 @@ def _train_mode(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def eval_mode(job: Job) -> Iterator[None]:
-    modes = {module: module.training for module in job.weights.modules()}
+    roots = [*job.roots, *job.guests.candidates().values()]
+    modes = {module: module.training for root in roots for module in root.modules()}
     try:
-        for root in job.roots:
+        for root in roots:
             root.eval()
         yield
     finally:

@@ -37,6 +37,7 @@ class Snapshot:
 
     def _take(self) -> None:
         self._states = list(map(get_state, self._generators))
+        self._logs = [(log, len(log)) for inventory in self._inventories for log in inventory.logs]
         with _torch.without_function_modes():
             self._copies = _clones(self._values)
             self._marks = list(map(_torch.version, self._registered))
@@ -69,6 +70,8 @@ class Snapshot:
     def _restore(self, containers: Iterable[tuple[Any, Any]], *, generators: bool) -> None:
         for container, contents in containers:
             _refill(container, contents)
+        for log, length in self._logs:
+            del log[length:]
         with _torch.without_function_modes():
             for tensor, data in self._rebound():
                 tensor.data = data

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
@@ -55,7 +56,7 @@ class Trainer:
         budget: "12GB", "12GiB", "80%" of the device, or an int of bytes. None is what is free.
         loss: `loss(output, target)`. By default the model's own, or a guess from the first batch's targets.
         optimizer: A name, a mapping with "name" and options, a function of the parameters, or an optimizer.
-            Several that take turns are a mapping from their names to optimizers.
+            Several are a mapping from their names to optimizers.
         lr: The rate for a named optimizer, or for the default, which is AdamW at 1e-4.
         scheduler: A name, a mapping, a function of the optimizer, or a scheduler. It steps once an update.
         clip_norm: The limit for the global norm of the gradient.
@@ -109,7 +110,7 @@ class Trainer:
             [model, loss] if isinstance(loss, nn.Module) else [model],
             place,
             _arguments.resolve_budget(budget, place),
-            compute_loss=lambda batch: self.compute_loss(batch),
+            compute_loss=self.__loss_of_phase,
             move_batch=lambda batch: self.move_batch(batch),
             make_optimizer=lambda: self.configure_optimizer(),
             cutter=Cutter(self.split_batch if overrides(self, Trainer, "split_batch") else None),
@@ -120,6 +121,7 @@ class Trainer:
         metrics = _arguments.resolve_metrics(metrics)
         job.guests.attributes, job.guests.invited = vars(self), list(metrics.values())
         job.own_loss = loss is not None or overrides(self, Trainer, "compute_loss")
+        job.takes_turns = "phase" in inspect.signature(self.compute_loss).parameters
         job.own_move = overrides(self, Trainer, "move_batch")
         job.own_optimizer = self.__choice.given or overrides(self, Trainer, "configure_optimizer")
         job.named_optimizer = named
@@ -263,12 +265,13 @@ class Trainer:
     def compute_loss(self, batch: Any) -> Any:
         """A scalar, or a mapping with "loss", any metrics, and optionally "weight": the count that it is a mean over.
 
-        It may be called more than once for a batch, and on parts of it.
+        It may be called more than once for a batch, and on parts of it. As `compute_loss(self, batch, phase)`, it
+        makes several optimizers take turns, and gives the loss of the one with that name.
         """
         return self.__objective(self.model, batch)
 
     def configure_optimizer(self) -> Optimizer | Mapping[str, Optimizer]:
-        """Called once. Several optimizers take turns, each with `state.phase` set to its name.
+        """Called once. Several optimizers share one loss, unless `compute_loss` takes a `phase`.
 
         The default includes frozen parameters, so that they train if they are unfrozen later.
         """
@@ -318,7 +321,7 @@ class Trainer:
         self.__hooks.connect(job)
         with session(job, training=False), self.__objective.for_now(batch):
             initialise_lazy_layers(job, batch)
-            with job.reserving(sum(callback._bytes_to_come(job) for callback in self.callbacks)):
+            with job.reserving(sum(callback._bytes_to_come(job) for callback in self.__hooks.callbacks)):
                 yield self.__planners.plan([batch], wishes)
 
     @contextmanager
@@ -344,6 +347,11 @@ class Trainer:
 
     def __last_plans(self) -> dict[str | None, Plan]:
         return (self.__run and self.__run.stepper.plans) or self.__plans
+
+    def __loss_of_phase(self, batch: Any) -> Any:
+        compute: Callable[..., Any] = self.compute_loss
+        phase = self.__job.state.phase
+        return compute(batch) if phase is None else compute(batch, phase=phase)
 
     def __meet(self, batch: Any) -> None:
         self.__objective.decide(batch)

@@ -207,6 +207,46 @@ def test_predictions_are_put_together_from_pieces():
     torch.testing.assert_close(outputs, [model.eval()(**batch) for batch in batches])
 
 
+def test_an_output_whose_length_depends_on_the_data_loses_no_row():
+    class Detector(Trainer):
+        def compute_output(self, batch):
+            output, width = self.model(batch), 1 + self.ragged * (len(batch) > 5) * (len(batch) % 2)
+            return batch[batch[:, 0] > 1.5].numpy(), output.numpy(), output[:, :width]
+
+    trainer, inputs = Detector(tower(2), 100_000), torch.randn(900, 8)
+    trainer.ragged = False
+    ((found, outputs, _),) = trainer.predict([inputs])
+    assert (len(found), len(outputs)) == ((inputs[:, 0] > 1.5).sum(), 900)
+    trainer.ragged = True
+    with pytest.raises(BudgetError, match=r"output\[2\] differs between pieces"):
+        next(trainer.predict([inputs]))
+
+
+def test_a_16_bit_model_is_not_widened_to_predict_and_inference_mode_changes_nothing():
+    model, batches = tower(8, 32).bfloat16(), ragged(4, 9)
+    budget = int(1.3 * sum(parameter.nbytes for parameter in model.parameters()))
+    assert next(Trainer(model, budget).predict([batches[0][0].bfloat16()])).dtype is torch.bfloat16
+    trainer = with_loss(LOSSES["ignored labels"])(model)
+    with torch.inference_mode():
+        found = trainer.evaluate([[tensor.clone() for tensor in batch] for batch in batches])
+    assert found["loss"] == pytest.approx(at_once(model.float(), batches, LOSSES["ignored labels"]))
+
+
+@pytest.mark.gpu
+def test_two_predictions_in_turn_leave_no_cap_on_the_card():
+    trainers = [Trainer(tower(1), budget) for budget in ("2GB", "3GB")]
+    for _ in zip(*(trainer.predict(classes(4)) for trainer in trainers), strict=True):
+        assert torch.cuda.get_per_process_memory_fraction() == 1
+    assert torch.cuda.get_per_process_memory_fraction() == 1
+
+
+@pytest.mark.parametrize("fidelity", ["exact", "standard"])
+def test_a_model_larger_than_the_card_is_evaluated_in_its_own_precision(pretend_card, fidelity):
+    model, batches = tower(8, 128), classes(4)
+    budget = sum(parameter.nbytes for parameter in model.parameters()) // 2
+    assert Trainer(model, budget, fidelity=fidelity).evaluate(batches)["loss"] == pytest.approx(at_once(model, batches))
+
+
 def test_predict_takes_batches_with_and_without_targets_and_lets_go_of_the_model(each_device):
     model, (batch,) = tower(1), classes(4, 1)
     trainer, expected = Trainer(model, strategies=["half"]), model(batch[0]).detach()
@@ -246,7 +286,7 @@ def test_validation_under_the_strategies_of_a_card(card, strategies):
     ("call", "message"),
     [
         (lambda t: t.evaluate([]), "empty"),
-        (lambda t: t.fit(classes(4), iter(classes(4)), epochs=2), "generator is exhausted"),
+        (lambda t: t.fit(classes(4), iter(classes(4)), epochs=2), "generator is exhausted after one validation"),
         (lambda t: t.fit(classes(4), val_every=2), "val_loader"),
         (lambda t: Trainer(t.model, metrics={"each": lambda o, t: o}).evaluate(classes(4)), "one number"),
     ],

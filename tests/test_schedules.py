@@ -53,6 +53,7 @@ EACH_STEP, EACH_EPOCH, STUCK = [0.5**n for n in range(6)], [1, 1, 0.5, 0.5, 0.25
     [
         ({"name": "linear", "warmup": 2}, [0, 0.5, 1, 0.75, 0.5, 0.25]),
         ({"name": "cosine", "interval": "epoch"}, [1, 1, 0.75, 0.75, 0.25, 0.25]),
+        ({"name": "constant", "warmup": 1, "interval": "epoch"}, [0.5, 0.5, 1, 1, 1, 1]),
         ({"name": "plateau", "patience": 0, "factor": 0.5}, STUCK),
         (halving, EACH_STEP),
         ({"scheduler": halving, "interval": "epoch"}, EACH_EPOCH),

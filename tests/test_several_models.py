@@ -50,8 +50,8 @@ class Gan(Trainer):
     def choose_phases(self, names):
         return names if self.state.step % 2 else ["critic"]
 
-    def compute_loss(self, batch):
-        if self.state.phase == "critic":
+    def compute_loss(self, batch, phase):
+        if phase == "critic":
             return critic_loss(self.model, batch, self.grad)
         return -self.model.critic(self.model.generator(batch[1])).mean()
 
@@ -134,6 +134,50 @@ def test_two_adams_share_the_fused_update():
     (trainer := Adams(ours, strategies=["half", "step_in_backward"])).fit(batches)
     assert drift(ours, reference, model) < 0.12
     assert [{int(s["step"]) for s in o.state.values()} for o in trainer.optimizer.values()] == [{6}, {3}]
+
+
+def test_optimizers_without_phases_share_one_backward_pass():
+    def both(model):
+        return {"first": sgd(model[0].parameters()), "rest": torch.optim.AdamW(model[1:].parameters())}
+
+    model, batches = tower(2), classes(8)
+    reference = copy.deepcopy(model)
+    Trainer(model, optimizer=both(model), scheduler=SCHEDULERS["generator"], strategies=["step_in_backward"]).fit(
+        batches
+    )
+    schedulers = [SCHEDULERS["generator"](optimizer) for optimizer in both(reference).values()]
+    for inputs, target in batches:
+        reference.zero_grad()
+        F.cross_entropy(reference(inputs), target).backward()
+        for scheduler in schedulers:
+            scheduler.optimizer.step()
+            scheduler.step()
+    assert_same_bits(model, reference)
+
+
+def test_a_critic_kept_as_an_attribute_is_shielded_from_trials_and_saved(each_device, tmp_path):
+    class Attributed(Trainer):
+        def configure_optimizer(self):
+            return {"critic": sgd(self.critic.parameters()), "generator": sgd(self.model.parameters())}
+
+        def choose_phases(self, names):
+            return ["critic", *names]
+
+        def compute_loss(self, batch, phase):
+            return self.critic(self.model(batch[1])).square().mean() * (1 if phase == "critic" else -1)
+
+    def fit(**options):
+        seed()
+        trainer = Attributed(tower(1, outputs=8), scheduler=SCHEDULERS, callbacks=[SaveCheckpoints(tmp_path)])
+        trainer.critic = nn.Sequential(nn.BatchNorm1d(8), nn.Linear(8, 1))
+        trainer.fit(reals(8), reals(8), **options)
+        return trainer
+
+    fit(steps=2)
+    trainer = fit(steps=3, resume=tmp_path)
+    assert trainer.critic[0].num_batches_tracked == 9
+    assert trainer.critic[0].running_mean.device == trainer.critic[1].weight.device
+    assert [scheduler.last_epoch for scheduler in trainer.scheduler.values()] == [6, 3]
 
 
 def test_bad_phases():

@@ -3,18 +3,24 @@
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, closing
-from typing import Any
+from typing import Any, TypeVar
 
+import torch
+
+from lean_trainer._errors import BudgetError
 from lean_trainer._evaluation.figures import Figures
 from lean_trainer._evaluation.inference import Inference
-from lean_trainer._evaluation.outputs import Outputs
+from lean_trainer._evaluation.outputs import Outputs, Unjoinable
 from lean_trainer._job import Job
 from lean_trainer._losses.objective import Objective
+from lean_trainer._memory.sizes import format_bytes
 from lean_trainer._optim.masters import SIXTEEN_BITS
 from lean_trainer._planning.plan import Plan
 from lean_trainer._planning.profiling import initialise_lazy_layers
 from lean_trainer._planning.rules import Rules
 from lean_trainer._session import eval_mode
+
+T = TypeVar("T")
 
 
 class Evaluator:
@@ -34,7 +40,7 @@ class Evaluator:
 
     def evaluate(self, loader: Iterable[Any]) -> dict[str, Any]:
         job = self._job
-        with ExitStack() as stack:
+        with torch.inference_mode(False), ExitStack() as stack:
             stack.enter_context(self._borrow())
             batches = iter(loader)
             if not (first := list(itertools.islice(batches, 1))):
@@ -45,7 +51,10 @@ class Evaluator:
             stack.enter_context(self._objective.for_now(first[0]))
             initialise_lazy_layers(job, first[0])
             stack.enter_context(eval_mode(job))
-            tasks = {phase: Figures(job, self._objective, self._metrics) for phase in job.phases()}
+            tasks = {
+                phase: Figures(job, self._objective, {} if at else self._metrics)
+                for at, phase in enumerate(job.phases())
+            }
             runs = [stack.enter_context(closing(self._inference(phase, task))) for phase, task in tasks.items()]
             for batch in itertools.chain([first.pop()], batches):
                 for run in runs:
@@ -58,31 +67,54 @@ class Evaluator:
 
     def predict(self, loader: Iterable[Any], compute: Callable[[Any], Any]) -> Iterator[Any]:
         """Keeps the model in place between batches, but lets go of it as soon as anything else wants it."""
-        job, inference, held = self._job, None, False
-
-        def release() -> None:
-            nonlocal held
-            if held:
-                held, job.release = False, lambda: None
-                stack.close()
-
-        stack = ExitStack()
-        try:
+        job = self._job
+        with closing(_Lease(job)) as lease:
             for batch in loader:
-                if not held:
-                    stack.enter_context(self._borrow())
-                    held, job.release = True, release
-                    initialise_lazy_layers(job, batch, compute)
-                    wide = not any(job.weights.arrived_dtype(p) in SIXTEEN_BITS for p in job.weights.parameters())
-                    task = Outputs(compute, widens=wide)
-                    inference = stack.enter_context(closing(self._inference(None, task)))
-                assert inference is not None
-                with eval_mode(job):
-                    inference.run(batch)
-                yield task.pop()
-        finally:
-            release()
+                with torch.inference_mode(False):
+                    if not lease.held:
+                        lease.take(self._borrow())
+                        initialise_lazy_layers(job, batch, compute)
+                        wide = not any(job.weights.arrived_dtype(p) in SIXTEEN_BITS for p in job.weights.parameters())
+                        task = Outputs(compute, widens=wide)
+                        inference = lease.take(closing(self._inference(None, task)))
+                    job.meter.reimpose()
+                    with eval_mode(job):
+                        inference.run(batch)
+                    output = self._popped(task)
+                job.meter.lift()
+                yield output
+
+    def _popped(self, task: Outputs) -> Any:
+        try:
+            return task.pop()
+        except Unjoinable as error:
+            budget = self._job.meter.budget
+            raise BudgetError(
+                f"A batch fits the budget of {format_bytes(budget)} only in pieces, and {error}. Pad it to one shape "
+                "or return a list of rows from compute_output, or use smaller batches.",
+                2 * budget,
+            ) from None
 
     def _inference(self, phase: str | None, task: Figures | Outputs) -> Inference:
         plans = self._plans()
         return Inference(self._job, self._rules, plans.get(phase, next(iter(plans.values()), None)), phase, task)
+
+
+class _Lease:
+    """Contexts that stay open between two outputs, until `job.release` is called."""
+
+    def __init__(self, job: Job) -> None:
+        self.held = False
+        self._job, self._stack = job, ExitStack()
+
+    def take(self, context: AbstractContextManager[T]) -> T:
+        entered = self._stack.enter_context(context)
+        self.held, self._job.release = True, self.close
+        return entered
+
+    def close(self) -> None:
+        if self.held:
+            self.held, self._job.release = False, lambda: None
+            self._job.meter.reimpose()
+            with torch.inference_mode(False):
+                self._stack.close()

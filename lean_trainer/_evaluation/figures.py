@@ -1,11 +1,12 @@
 """The loss and the metrics of many batches, as if they were one."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lean_trainer._batches import map_leaves
 from lean_trainer._evaluation.inference import Task
@@ -56,16 +57,18 @@ class Figures(Task):
         self._means = Means()
         self._gatherers: dict[str, Any] = {}
         self._was_reset: list[Any] = []
+        self._postponed: list[Callable[[], None]] = []
 
     def compute(self, batch: Any) -> Loss:
         found: dict[str, Any] = {}
+        self._postponed = []
 
         def observe(output: Any, target: Any) -> None:
             with torch.no_grad():
                 output = widened(map_leaves(lambda t: t.detach() if isinstance(t, Tensor) else t, output))
                 for name, metric in self._metrics.items():
                     if is_metric(metric):
-                        metric.update(output, target)
+                        self._update(metric, functools.partial(metric.update, output, target))
                     found[name] = metric if is_metric(metric) else metric(output, target)
 
         self._objective.observer = observe if self._metrics else None
@@ -86,6 +89,12 @@ class Figures(Task):
                 raise ValueError(f"The metric {name!r} must return one number. Take its mean over the batch.")
         return loss
 
+    def _update(self, metric: object, update: Callable[[], None]) -> None:
+        if isinstance(metric, nn.Module):
+            update()
+        else:  # No snapshot could take it back, so it waits until the pass counts.
+            self._postponed.append(update)
+
     def must_repeat(self, loss: Loss) -> Callable[[], None] | None:
         """A metric object is known only once it has been updated, and must start from nothing."""
         self._gatherers |= {name: value for name, value in loss.objects.items() if is_metric(value)}
@@ -100,6 +109,8 @@ class Figures(Task):
 
     def take(self, loss: Loss, rows: int, weighting: Weighting | None, *, piece: bool) -> None:
         self._means.add(loss, rows, weighting)
+        while self._postponed:
+            self._postponed.pop()()
 
     def difference(self, whole: Any, pieces: Sequence[Any], run: Callable[[Any, Task, bool], None]) -> float:
         together, apart = (Figures(self._job, self._objective, {}) for _ in range(2))
@@ -110,10 +121,13 @@ class Figures(Task):
         return 0.0 if math.isnan(expected) and math.isnan(found) else abs(found - expected) / max(abs(expected), 1e-12)
 
     def result(self) -> dict[str, Any]:
-        figures = {name or "loss": value for name, value in self._means.result().items()}
+        figures = {"loss" if name is None else name: value for name, value in self._means.result().items()}
         for name, metric in self._gatherers.items():
+            # A metric that has kept every row needs much memory for this, and takes none of the card's.
+            getattr(metric, "cpu", lambda: None)()
             value = metric.compute()
-            figures |= dict(value) if isinstance(value, Mapping) else {name: value}
+            each = value if isinstance(value, Mapping) else {"": value}
+            figures |= {"_".join(filter(None, (name, member))): figure for member, figure in each.items()}
         return {name: map_leaves(_plain, value) for name, value in figures.items()}
 
 

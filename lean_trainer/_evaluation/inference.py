@@ -1,6 +1,7 @@
 """Runs batches forward inside the budget: in pieces where that is shown to be sound, and in leaner ways after that."""
 
 import math
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -9,7 +10,7 @@ from typing import Any
 
 import torch
 
-from lean_trainer._batches import Size
+from lean_trainer._batches import Size, map_leaves
 from lean_trainer._errors import BudgetError, DoubleBackward, Uninvited, summary
 from lean_trainer._evaluation.setups import Way, in_force, ways
 from lean_trainer._forward import Forward
@@ -40,6 +41,10 @@ class Task(ABC):
     @abstractmethod
     def compute(self, batch: Any) -> Loss:
         """Runs inside a forward pass, perhaps more than once."""
+
+    def adapts_to(self, error: RuntimeError) -> bool:
+        """Whether the next pass may do better."""
+        return False
 
     def must_repeat(self, loss: Loss) -> Callable[[], None] | None:
         """What to do between undoing this pass and running it again, if it does not count."""
@@ -86,6 +91,7 @@ class Inference:
         job = self._job
         with job.phase(self._phase):
             job.findings = self._findings
+            batch = map_leaves(_outside_inference_mode, batch)
             pending = [batch]
             while pending:
                 try:
@@ -102,6 +108,8 @@ class Inference:
                     if len(self._ways) == 1:
                         raise self._refusal(pending[0], batch) from None
                     self._ways, self._too_large = self._ways[1:], math.inf
+                    if self._ways[0].warning:
+                        warnings.warn(f"{self.task.name} does not fit, and {self._ways[0].warning}.", stacklevel=4)
                     self._studies = {kind: study for kind, study in self._studies.items() if study.smallest}
                 except RuntimeError as error:
                     if not self._amend(error):
@@ -162,6 +170,11 @@ class Inference:
     def _amend(self, error: RuntimeError) -> bool:
         if "saved tensor hooks" in str(error) and self._forgetful:  # torch.func refuses them.
             self._forgetful = False
+            return True
+        if self.task.adapts_to(error):
+            return True
+        if self._ways and self._ways[0].as_arrived:  # Training would widen it too, and so take fp32 input.
+            self._ways = [replace(way, as_arrived=False) for way in self._ways]
             return True
         for strategy in self._ways[0].strategies if self._ways else ():
             if strategy._arithmetic() and (amended := strategy._amended(error, required=False)):
@@ -240,6 +253,10 @@ class Inference:
             f"{format_bytes(minimum, round_up=True)}. The weights are unchanged by this.",
             minimum,
         )
+
+
+def _outside_inference_mode(leaf: Any) -> Any:
+    return leaf.clone() if isinstance(leaf, torch.Tensor) and leaf.is_inference() else leaf
 
 
 def _failure(error: Exception) -> str:

@@ -1,7 +1,7 @@
 """The ways to run a forward pass alone, from the one that training uses to the leanest."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import torch
@@ -15,7 +15,7 @@ from lean_trainer._memory import link
 from lean_trainer._optim import placement
 from lean_trainer._patching import Switch
 from lean_trainer._planning.plan import Plan
-from lean_trainer._planning.rules import Rules
+from lean_trainer._planning.rules import Rules, conflict
 from lean_trainer.strategies._blocks import without_generation_cache
 from lean_trainer.strategies._precision import Precision
 from lean_trainer.strategies.base import Setup, Situation, Strategy
@@ -28,51 +28,52 @@ from lean_trainer.strategies.offload_weights import OffloadWeights
 @dataclass(frozen=True)
 class Way:
     strategies: tuple[Strategy, ...]
+    #: Whether a model that arrived in 16 bits is left so, as it is until it has trained.
+    as_arrived: bool
     #: Whether the optimizer's state and the master bits leave the card.
     clears: bool = False
+    warning: str = ""
+
+    def plus(self, option: Strategy | None) -> "Way":
+        """With that option in the place of any that it rules out."""
+        if option is None:
+            return self
+        others = (s for s in self.strategies if s.name != option.name and not conflict([s, option], ()))
+        return replace(self, strategies=(*others, option))
 
 
 def ways(job: Job, rules: Rules, plan: Plan | None, *, has_loss: bool) -> list[Way]:
-    """Each is leaner than the one before. The plan's precision is kept, so that all figures of a run compare."""
-    situation = Situation(job.model, job.device, job.findings, job.own_optimizer)
-    on_offer = {strategy.name: strategy for strategy in (*rules.optional, *rules.required)}
-    twice = job.findings.double_backward
+    """Each is leaner than the one before. Only the last may leave the plan's precision."""
+    traits = {"double_backward"} if job.findings.double_backward else set()
+    on_offer = {s.name: s for s in (*rules.optional, *rules.required) if not conflict([s], traits)}
 
-    def leanest(name: str) -> tuple[Strategy, ...]:
-        with suppress(Unsuitable, KeyError):
-            if not (twice and "double_backward" in on_offer[name].conflicts):
-                level = rules.levels()[0]
-                options = [
-                    o
-                    for o in on_offer[name].options(situation)
-                    if rules.allows(o, level, required=False) or on_offer[name] in rules.required
-                ]
-                # No trial has shown where 16 bits will not do.
-                return tuple(
-                    o._with(_careful=True) if o._arithmetic() else o
-                    for o in (options[:1] if options and options[0]._arithmetic() else options[-1:])
-                    if not o._idle
-                )
-        return ()
+    def options(name: str) -> list[Strategy]:
+        situation = Situation(job.model, job.device, job.findings, job.own_optimizer)
+        try:
+            return (
+                [option for option in on_offer[name].options(situation) if not option._idle] if name in on_offer else []
+            )
+        except Unsuitable:
+            return []
 
-    if plan is None:
-        first = tuple(o for s in rules.required if isinstance(s, Precision) for o in leanest(s.name))
-    else:
-        useful = (s for s in plan.strategies if not s._training_only or (twice and isinstance(s, Checkpointing)))
-        first = tuple(
-            s
-            for s in useful
-            if not (s._idle or isinstance(s, ChunkedLoss) or (twice and "double_backward" in s.conflicts))
-        )
-    chunked = leanest(ChunkedLoss.name) if has_loss else ()
-    chunks = plan is not None and any(isinstance(strategy, ChunkedLoss) for strategy in plan.strategies)
-    found = [Way(first + chunked * chunks), Way(first + chunked)]
+    def precision(name: str) -> Strategy | None:
+        """No trial has shown where 16 bits will not do, so it watches for that."""
+        return next((option._with(_careful=True) for option in options(name)), None)
+
+    way = Way((), as_arrived=plan is None and not job.weights.masters)
+    chunked = next(iter(options(ChunkedLoss.name)), None) if has_loss else None
+    for strategy in rules.required if plan is None else ():
+        way = way.plus(precision(strategy.name) if isinstance(strategy, Precision) else None)
+    for strategy in plan.strategies if plan else ():
+        useful = not strategy._training_only or (traits and isinstance(strategy, Checkpointing))
+        if useful and not strategy._idle and not conflict([strategy], traits):
+            way = way.plus(chunked if isinstance(strategy, ChunkedLoss) else strategy)
+    found = [way, way.plus(chunked)]
     if link.is_remote(job.device):
         found.append(replace(found[-1], clears=True))
-        if not any(strategy._narrows for strategy in first) and (half := leanest(Half.name)):
-            found.append(Way((*(s for s in found[-1].strategies if not s._arithmetic()), *half), True))
-        if away := leanest(OffloadWeights.name):
-            found.append(Way((*(s for s in found[-1].strategies if s.name != away[0].name), *away), True))
+        found.append(found[-1].plus(next(reversed(options(OffloadWeights.name)), None)))
+        if rules.fidelity != "exact" and not any(s._narrows for s in way.strategies) and (half := precision(Half.name)):
+            found.append(replace(found[-1].plus(half), warning=f"goes on with {half.describe()}"))
     return list(dict.fromkeys(found))
 
 
@@ -85,11 +86,14 @@ def in_force(job: Job, way: Way, *, forgetful: bool) -> Iterator[Setup]:
             running = Switch()
             setup.forward_contexts.append(running.set)
             setup._holders.append(lambda tensor: _forgotten(tensor, running))
+        dtypes = working_dtypes(job, setup)
+        if way.as_arrived:
+            dtypes = {p: setup._narrowed.get(p, job.weights.arrived_dtype(p)) for p in dtypes}
         with job.meter.watch(enforce=False):
             for optimizer in job.optimizers() if way.clears else ():
                 placement.park(optimizer)
             near = {p for p, master in job.weights.masters.items() if master.device == job.device and not way.clears}
-            job.weights.arrange(job.device, working_dtypes(job, setup), near=near, away=setup._keeping.away)
+            job.weights.arrange(job.device, dtypes, near=near, away=setup._keeping.away, updating=False)
             job.weights.reveal()
         yield setup
 

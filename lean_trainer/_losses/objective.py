@@ -24,6 +24,7 @@ class Objective:
         self._guess: _Guess | None = None
         self._doubt = "the batch has no tensor as its target"
         self._decided = False
+        self._inputs: int | None = None
         #: Says which loss was guessed, once one has been used.
         self.note: str | None = None
         #: Is shown each output and its target.
@@ -31,6 +32,7 @@ class Objective:
 
     def decide(self, batch: Any) -> None:
         """Looks at the first whole batch, since a piece of it could mislead."""
+        self._inputs = len(batch) - 1 if isinstance(batch, list | tuple) else None
         if self._decided or not isinstance(batch, list | tuple) or len(batch) < 2:
             return
         target = batch[-1]
@@ -88,7 +90,8 @@ class Objective:
             return model(**{key: value for key, value in batch.items() if key != unwanted})
         if not isinstance(batch, list | tuple) or isinstance(batch, PackedSequence):
             return model(batch)
-        return model(*(batch[:-1] if len(batch) > 1 and _takes(model, len(batch) - 1) else batch))
+        has_target = len(batch) not in (1, self._inputs) and _takes(model, len(batch) - 1)
+        return model(*(batch[:-1] if has_target else batch))
 
     def _observed(self, output: Any, target: Any) -> Any:
         if self.observer is not None and target is not None:

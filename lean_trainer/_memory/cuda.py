@@ -39,7 +39,7 @@ class CudaMeter(Meter):
         self._outer_fraction = 1.0
         self._outside = 0
         self._looked = {True: 0.0, False: 0.0}
-        self._warned = False
+        self._warned = self._lifted = False
         self.budget = budget if budget is not None else torch.cuda.mem_get_info(device)[0]
 
     def room_in(self, budget: int) -> int:
@@ -115,6 +115,15 @@ class CudaMeter(Meter):
             torch.cuda.reset_peak_memory_stats(self._device)  # That peak stood beside a smaller context.
             self._cap(self.budget - CONTEXT_MARGIN)
         self._looked[enforce] = time.monotonic()
+
+    def lift(self) -> None:
+        torch.cuda.set_per_process_memory_fraction(self._outer_fraction, self._device)
+        self._lifted = True
+
+    def reimpose(self) -> None:
+        if self._lifted:
+            self._lifted = False
+            self._cap(self.budget - CONTEXT_MARGIN)
 
     def tidy(self) -> None:
         torch.cuda.empty_cache()

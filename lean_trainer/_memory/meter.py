@@ -65,6 +65,12 @@ class Meter(ABC):
     def tidy(self) -> None:  # noqa: B027
         """Gives back what the allocator has cached."""
 
+    def lift(self) -> None:  # noqa: B027
+        """Takes the limit off the process, while the user's own code runs in the middle of a session."""
+
+    def reimpose(self) -> None:  # noqa: B027
+        """Puts it back, if it has been lifted."""
+
     def committed(self) -> AbstractContextManager[None]:
         """Work that cannot be retried. It is counted, and not interrupted where that is a choice."""
         return nullcontext()

@@ -1,8 +1,7 @@
 """The user's `scheduler=` in any of its forms, and when each kind of scheduler steps."""
 
 import inspect
-import numbers
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
@@ -24,6 +23,7 @@ class Schedule:
 
     def __init__(self, spec: Any, given: list[Optimizer]) -> None:
         options = dict(spec) if isinstance(spec, Mapping) else {}
+        given_options = set(options)
         self._interval = options.pop("interval", None)
         if self._interval not in (None, *_INTERVALS):
             raise unknown("scheduler interval", str(self._interval), _INTERVALS)
@@ -36,10 +36,14 @@ class Schedule:
             spec = options
         self._spec: Any = schedules.parse(spec) if isinstance(spec, str | Mapping) else spec
         self.named = isinstance(self._spec, NamedSchedule)
+        if isinstance(self._spec, NamedSchedule) and "monitor" in given_options:
+            raise ValueError(
+                f"The scheduler {self._spec.name!r} follows no metric. Remove 'monitor', or use 'plateau'."
+            )
         self.scheduler: Any = None
         #: What the scheduler steps after: "step", "epoch" or "validation".
         self.event = ""
-        self._count = 0
+        self._count, self._follows_metric = 0, False
         if hasattr(spec, "step") and not isinstance(spec, type):
             if not any(getattr(spec, "optimizer", optimizer) in layers(optimizer) for optimizer in given):
                 raise ValueError(
@@ -52,16 +56,16 @@ class Schedule:
 
     def start(self, optimizer: Optimizer, steps: int | None, epochs: int | None, *, validates: bool) -> None:
         """A named curve starts anew with each fit, and any other schedule goes on."""
-        self._optimizer = optimizer
+        self._optimizer, by_epoch = optimizer, self._interval == "epoch"
         if self.named:
-            self._adopt(self._spec.build(optimizer, epochs if self._interval == "epoch" else steps))
+            self._adopt(self._spec.build(optimizer, epochs if by_epoch else steps, by_epoch=by_epoch))
         elif self.scheduler is None and isinstance(self._spec, Plateau):
             self._adopt(self._spec.build(optimizer, self._monitor.direction()))
         elif self.scheduler is None:
             self._adopt(self._spec(optimizer))
         if getattr(self.scheduler, "optimizer", optimizer) not in layers(optimizer):
             raise ValueError("A scheduler belongs to another optimizer. Pass scheduler= as a mapping by their names.")
-        if self.event == "validation":
+        if self._follows_metric:
             self._monitor.check_run(validates=validates)
 
     def _adopt(self, scheduler: Any) -> None:
@@ -69,20 +73,24 @@ class Schedule:
         parameters = inspect.signature(step).parameters.values() if callable(step) else ()
         needs = [p.name for p in parameters if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD]
         if hasattr(scheduler, "step_update"):  # timm's are told the time, and know which unit they count in.
+            self._follows_metric = hasattr(scheduler, "lr_scheduler")
             own = "epoch" if getattr(scheduler, "t_in_epochs", True) else "step"
-            self.event = "validation" if hasattr(scheduler, "lr_scheduler") else self._interval or own
         elif callable(step) and needs in ([], ["metrics"], ["metric"]):
-            self.event = "validation" if needs else self._interval or "step"
+            self._follows_metric, own = bool(needs), "step"
         else:
             raise TypeError(
                 f"The scheduler must have a step() without arguments or with a metric, and {type(scheduler).__name__} "
                 "has none. Step it from a hook instead."
             )
-        self.scheduler = scheduler
+        self.scheduler, self.event = scheduler, self._interval or own
+        if self._follows_metric and self._interval != "epoch":
+            self.event = "validation"
 
     def advance(self, figures: Mapping[str, Any]) -> None:
         scheduler = self.scheduler
-        metric = [self._monitor.read(figures)] if self.event == "validation" else []
+        if self._follows_metric and not figures:  # An epoch has ended before the first validation.
+            return
+        metric = [self._monitor.read(figures)] if self._follows_metric else []
         self._count += 1
         _torch.mark_stepped(self._optimizer)
         if not hasattr(scheduler, "step_update"):
@@ -131,13 +139,11 @@ class Schedules:
     """Those of all optimizers, by phase."""
 
     def __init__(self, spec: Any, optimizer: Any, *, one_optimizer: bool) -> None:
-        self._given = (
-            list(optimizer.values()) if Team.is_spec(optimizer) else [optimizer] * isinstance(optimizer, Optimizer)
-        )
-        by_phase = isinstance(spec, Mapping) and not (one_optimizer or spec.keys() & {"name", "scheduler"})
-        self._for_all = None if by_phase and not any(isinstance(v, numbers.Real) for v in spec.values()) else spec
-        specs = {None: spec} if self._for_all is spec else spec
-        self.each = {phase: Schedule(own, self._given) for phase, own in specs.items() if own is not None}
+        built = optimizer.values() if Team.is_spec(optimizer) else [optimizer]
+        self._given = [each for each in built if isinstance(each, Optimizer)]
+        self._spec = spec
+        specs = spec if _is_by_optimizer(spec) and not one_optimizer else {None: spec}
+        self.each = {name: Schedule(own, self._given) for name, own in specs.items() if own is not None}
 
     @property
     def schedulers(self) -> Any:
@@ -148,7 +154,7 @@ class Schedules:
     def start(self, optimizer: Optimizer, steps: int | None, epochs: int | None, *, validates: bool) -> None:
         members = members_of(optimizer)
         if None in self.each and None not in members:
-            self.each = {phase: Schedule(self._for_all, self._given) for phase in members}
+            self.each = {phase: Schedule(self._spec, self._given) for phase in members}
         for phase, schedule in self.each.items():
             if None in members and phase is not None:
                 raise ValueError(f"scheduler= has {phase!r} but no 'name'. Write it as {{'name': ..., option: value}}.")
@@ -156,13 +162,24 @@ class Schedules:
                 raise unknown("optimizer in scheduler=", str(phase), map(str, members))
             schedule.start(members[phase], steps, epochs, validates=validates)
 
-    def after_step(self, updated: Container[str | None], *, skipped: bool) -> None:
-        """A named curve spans the run, also for an optimizer that has not had a turn in this step."""
-        for phase, schedule in self.each.items():
-            if schedule.event == "step" and (phase in updated or (schedule.named and not skipped)):
+    def after_update(self, phase: str | None) -> None:
+        for name, schedule in self.each.items():
+            if schedule.event == "step" and not schedule.named and phase in (None, name):
+                schedule.advance({})
+
+    def after_step(self) -> None:
+        """A named curve spans the run, also for an optimizer that does not have a turn in every step."""
+        for schedule in self.each.values():
+            if schedule.event == "step" and schedule.named:
                 schedule.advance({})
 
     def after(self, event: str, figures: Mapping[str, Any]) -> None:
         for schedule in self.each.values():
             if schedule.event == event:
                 schedule.advance(figures)
+
+
+def _is_by_optimizer(spec: Any) -> bool:
+    """Whether it maps optimizers' names to their schedulers, and is not one scheduler with its options."""
+    own_keys = {"name", "scheduler", "warmup", *schedules.TIMING}
+    return isinstance(spec, Mapping) and bool(spec) and own_keys.isdisjoint(spec)

@@ -22,7 +22,7 @@ class NamedSchedule:
     name: str
     warmup: float
 
-    def build(self, optimizer: Optimizer, length: int | None) -> LambdaLR:
+    def build(self, optimizer: Optimizer, length: int | None, *, by_epoch: bool) -> LambdaLR:
         is_fraction = 0 < self.warmup < 1
         if length is None and (self.name != "constant" or is_fraction):
             raise ValueError(
@@ -31,7 +31,7 @@ class NamedSchedule:
             )
         total = length or 0
         warmup = math.ceil(self.warmup * total) if is_fraction else int(self.warmup)
-        return LambdaLR(optimizer, _Factor(self.name, warmup, total))
+        return LambdaLR(optimizer, _Factor(self.name, warmup, total, int(by_epoch)))
 
 
 @dataclass(frozen=True)
@@ -62,9 +62,11 @@ class _Factor:
     name: str
     warmup: int
     total: int
+    #: Keeps a whole first epoch from running at a rate of zero.
+    head_start: int
 
     def __call__(self, step: int) -> float:
         if step < self.warmup:
-            return step / self.warmup
+            return (step + self.head_start) / (self.warmup + self.head_start)
         done = min(1.0, (step - self.warmup) / max(1, self.total - self.warmup))
         return {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[self.name]

@@ -8,11 +8,11 @@ from torch.optim import Optimizer
 
 
 class Team(Optimizer):
-    """Shows its members' groups and state as its own, and steps the one that is `active`."""
+    """Shows its members' groups and state as its own, and steps the one that is `active`, or else all."""
 
     def __init__(self, members: Mapping[str, Optimizer]) -> None:
         self.members = dict(members)
-        self.active = next(iter(members))
+        self.active: str | None = None
         self._view = _States(list(members.values()))
         owners: dict[Tensor, str] = {}
         for name, member in members.items():
@@ -43,11 +43,13 @@ class Team(Optimizer):
         return [parameter for member in others for group in member.param_groups for parameter in group["params"]]
 
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
-        self.members[self.active].step()
+        for name, member in self.members.items():
+            if self.active in (None, name):
+                member.step()
 
 
 def members_of(optimizer: Optimizer) -> dict[str | None, Optimizer]:
-    """By phase. A lone optimizer's phase is None."""
+    """By name. A lone optimizer's is None."""
     return dict(optimizer.members.items()) if isinstance(optimizer, Team) else {None: optimizer}
 
 

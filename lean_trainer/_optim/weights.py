@@ -129,11 +129,12 @@ class Weights:
         near: Container[Tensor] = (),
         away: Collection[Tensor] = (),
         compensated: bool | None = None,
+        updating: bool = True,
     ) -> None:
         """Puts the model on the device, but for the weights that are `away`, which it conceals.
 
         Master bits stay on the host, but for those of the `near` parameters. With `compensated` unset, they
-        keep the width that they have, so nothing is lost.
+        keep the width that they have, so nothing is lost. Unless `updating`, a weight that stays in 16 bits gets none.
         """
         self._recall()
         modules = list(self.modules())
@@ -143,7 +144,11 @@ class Weights:
             return (p.device != device) + (dtypes[p].itemsize > p.element_size()) + (p in near) - 2 * (p in away)
 
         for p in sorted(dtypes, key=growth):  # Make room before taking it.
-            self._convert(p, dtypes[p], device, device if p in near else HOST, away=p in away, compensated=compensated)
+            bits = device if p in near else HOST
+            if updating or p.dtype is not dtypes[p]:
+                self._convert(p, dtypes[p], device, bits, away=p in away, compensated=compensated)
+            else:
+                self._move(p, device, bits, away=p in away)
         for parameter in away:
             self.away[parameter] = parameter.data
             # A use that gets round the streaming gives NaN, which a trial notices.

@@ -157,6 +157,8 @@ def initialise_lazy_layers(job: Job, batch: Any, compute: Callable[[Any], Any] |
     few = batch if job.cutter.is_doubtful(batch) or job.cutter.rows(batch) < 3 else job.cutter.head(batch, 2)
     on_host = all(parameter.device.type == "cpu" for parameter in job.weights.parameters())
     with eval_mode(job), job.on_host(on_host):
-        (compute or job.compute_loss)(job.move_batch(_batches.clone(few)))
+        for phase in [None] if compute else job.phases():
+            with job.phase(phase):
+                (compute or job.compute_loss)(job.move_batch(_batches.clone(few)))
     if job.weights.any_lazy():
         raise ValueError("The first batch does not reach every lazy layer. Run one that does through the model first.")

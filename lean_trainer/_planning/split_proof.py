@@ -44,7 +44,7 @@ class Lab:
         """One forward pass that keeps next to nothing for a backward."""
         recorder = FlowRecorder([tensor for _, tensor in _batches.tensors(batch)])
         forgetful = torch.autograd.graph.saved_tensors_hooks(_forget, lambda kept: kept)
-        with self._job.guests.metrics_aside(), sandbox(self._job, self._setup, [batch]), WithoutChance():
+        with sandbox(self._job, self._setup, [batch]), WithoutChance():
             with recorder, nullcontext() if self._job.findings.double_backward else forgetful:
                 loss = self._forward(batch)
             self.declared = loss.weight is not None

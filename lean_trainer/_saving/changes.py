@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Container, Iterator, Mapping
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lean_trainer import _torch
 from lean_trainer._job import Job
@@ -31,9 +31,22 @@ def trainable_by_name(job: Job) -> dict[str, Tensor]:
     return {name: parameter for name, parameter in parameters_by_name(job).items() if parameter in trainable}
 
 
+def trained_guests(job: Job) -> dict[str, nn.Module]:
+    outside = {p for optimizer in job.optimizers()[:1] for p in parameters_of(optimizer)} - set(job.model.parameters())
+    return {f"<{name}>": guest for name, guest in job.guests.candidates().items() if outside & set(guest.parameters())}
+
+
 def buffers_by_name(job: Job) -> dict[str, Tensor]:
-    roots = zip(("", "<loss>"), job.roots, strict=False)
-    return {name: b for prefix, root in roots for name, b in root.named_buffers(prefix) if b.layout is torch.strided}
+    owners = dict(zip(("", "<loss>"), job.roots, strict=False)) | trained_guests(job)
+    named: dict[Tensor, str] = {}
+    for prefix, owner in owners.items():
+        named = {buffer: name for name, buffer in owner.named_buffers(prefix)} | named
+    return {name: buffer for buffer, name in named.items() if buffer.layout is torch.strided}
+
+
+def persistent_buffers(job: Job) -> set[Tensor]:
+    owners = (*job.roots, *trained_guests(job).values())
+    return _torch.persistent_buffers(module for owner in owners for module in owner.modules())
 
 
 def is_ordinary(tensor: Tensor) -> bool:
@@ -84,7 +97,7 @@ class Changes:
             job = self._job
             moving = job.trained | set(job.trainable())
             rest = {name: p for name, p in parameters_by_name(job).items() if p not in moving}
-            persistent = _torch.persistent_buffers(job.weights.modules())
+            persistent = persistent_buffers(job)
             rest |= {n: b for n, b in buffers_by_name(job).items() if b.numel() > _SMALL_BUFFER or b not in persistent}
             self.frozen = {n: (known or {}).get(n) or fingerprint(job, t) for n, t in rest.items() if n not in moved}
 

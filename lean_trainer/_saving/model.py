@@ -8,7 +8,7 @@ from lean_trainer import _torch
 from lean_trainer._job import Job
 from lean_trainer._optim import values
 from lean_trainer._optim.masters import full_dtype
-from lean_trainer._saving.changes import Changes, buffers_by_name, fingerprint, parameters_by_name
+from lean_trainer._saving.changes import Changes, buffers_by_name, fingerprint, parameters_by_name, persistent_buffers
 from lean_trainer._saving.tensor_file import Source, TensorFile
 
 
@@ -21,7 +21,7 @@ def capture(job: Job, changes: Changes) -> tuple[dict[str, Any], dict[str, Sourc
         return Source(full_dtype(tensor.dtype), tuple(tensor.shape), lambda: values.parts(job.weights, tensor))
 
     sources = {name: source(tensor) for name, tensor in changes.moved().items()}
-    parameters, persistent = parameters_by_name(job), _torch.persistent_buffers(job.weights.modules())
+    parameters, persistent = parameters_by_name(job), persistent_buffers(job)
     checked = parameters.keys() | {name for name, buffer in buffers_by_name(job).items() if buffer in persistent}
     record = {
         "shapes": {name: list(parameter.shape) for name, parameter in parameters.items()},
