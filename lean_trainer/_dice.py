@@ -13,7 +13,8 @@ from lean_trainer._job import Job
 from lean_trainer._optim.groups import layers
 from lean_trainer._snapshot import get_state, set_state
 
-_LOADER_PARTS = ("loader", "sampler", "batch_sampler", "dataset", "collate_fn", "transform")
+_LOADER_PARTS = ("loader", "sampler", "batch_sampler", "dataset", "datasets", "collate_fn", "transform", "transforms")
+_MOST_PARTS, _DEEPEST = 64, 6
 
 
 def _held_by(name: str, attributes: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -36,9 +37,12 @@ def of_training(job: Job) -> dict[str, Any]:
 def of_loader(loader: Any, name: str = "loader") -> dict[str, Any]:
     attributes = getattr(loader, "__dict__", {})
     found = dict(_held_by(name, attributes))
-    for part in _LOADER_PARTS if name.count(".") < 4 else ():
-        if attributes.get(part) is not None:
-            found |= of_loader(attributes[part], f"{name}.{part}")
+    parts = {part: attributes[part] for part in _LOADER_PARTS if attributes.get(part) is not None}
+    if isinstance(loader, list | tuple) and name.endswith("s"):
+        parts = {str(index): part for index, part in enumerate(loader[:_MOST_PARTS])}
+    if name.count(".") < _DEEPEST:
+        for key, part in parts.items():
+            found |= of_loader(part, f"{name}.{key}")
     return found
 
 

@@ -1,6 +1,8 @@
 """Turns a loader into the groups of batches that make one update each, and finds its way back to one of them."""
 
+import copy
 import itertools
+import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -25,15 +27,11 @@ class Feed:
         self._taken: int | None = None
         self._exhausted = False
         self._opening: dict[str, Any] = {}
-        self._keeps_its_place = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
-        length = self._length()
-        each, rest = (
-            length and -(-count // self._accumulate) for count in (length or 0, max(0, (length or 0) - begun))
-        )
-        by_epochs = (epochs - 1) * each + (rest or 0) if epochs is not None and each else None
+        # accelerate's loaders have both methods even where they cannot serve them.
+        methods = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+        self._keeps_its_place = methods and getattr(loader, "use_stateful_dataloader", True)
         #: The updates and the epochs that the run will have, if that is known, and the updates that it has begun.
-        self.total = min((max(0, count) for count in (steps, by_epochs) if count is not None), default=None)
-        self.total_epochs = epochs if not each or self.total is None else 1 + -(-(self.total - (rest or 0)) // each)
+        self.total, self.total_epochs = _totals(self._length(), self._accumulate, epochs, steps, begun)
         self.served = 0
         #: Whether anything runs between steps that could change what the loader gives next, or read its position.
         self.hooked = True
@@ -78,6 +76,8 @@ class Feed:
             generators = _dice.of_training(self._job) | _dice.of_loader(self._loader)
             self._opening = {"generators": _dice.states(generators), "warm": _torch.has_waiting_workers(self._loader)}
         self._batches = iter(self._loader)
+        if self.remembers:
+            self._opening["loader"] = copy.deepcopy(self._loader_state())
         self._epochs += 1
         self._taken, self._exhausted, self._ahead = 0, False, None
 
@@ -124,14 +124,19 @@ class Feed:
             return list(itertools.islice(self._batches, self._accumulate))
 
     def position(self) -> dict[str, Any]:
-        loader: Any = self._loader
+        loader = self._loader
         now = {"generators": _dice.states(_dice.of_loader(loader)), "warm": _torch.has_waiting_workers(loader)}
         return {
             "batches": self._taken,
             "length": self._length(),
-            "loader": loader.state_dict() if self._keeps_its_place else None,
             **(now if self._taken is None else self._opening),
+            # Before an epoch's first step, its batch has already been fetched.
+            **({} if self._taken == 0 else {"loader": self._loader_state()}),
         }
+
+    def _loader_state(self) -> Any:
+        loader: Any = self._loader
+        return loader.state_dict() if self._keeps_its_place else None
 
     def go_to(self, position: Mapping[str, Any], *, inside: bool) -> None:
         """Opens the epoch with the same draws, and reads past the batches that have been trained on."""
@@ -145,8 +150,11 @@ class Feed:
         own = self._keeps_its_place and position["loader"] is not None
         if position["warm"] and getattr(loader, "persistent_workers", False) and not own:
             iter(loader)  # Only the first epoch of such a loader draws a seed for its workers.
+            warnings.warn("Random draws inside persistent workers start anew when a run is resumed.", stacklevel=5)
         if own:
             loader.load_state_dict(position["loader"])
+            if not inside and isinstance(loader, DataLoader):
+                loader.state_dict()  # type: ignore[attr-defined]  # torchdata takes up the state only now, and draws for it.
         _dice.restore(_dice.of_training(self._job) | _dice.of_loader(loader), position["generators"])
         if inside:
             self._open()
@@ -158,3 +166,14 @@ class Feed:
                     f"{skipped}. Pass the loader of that run, from its start."
                 )
             self._ahead = None if self._taken else self._fetch()
+
+
+def _totals(
+    length: int | None, accumulate: int, epochs: int | None, steps: int | None, begun: int
+) -> tuple[int | None, int | None]:
+    if not length:
+        return None if steps is None else max(0, steps), epochs
+    each, first = math.ceil(length / accumulate), math.ceil(max(0, length - begun) / accumulate)
+    limits = (steps, None if epochs is None else first + (epochs - 1) * each)
+    total = max(0, min(limit for limit in limits if limit is not None))
+    return total, 1 + math.ceil((total - first) / each)

@@ -1,6 +1,7 @@
 """What is being trained, where, and what has been learnt about it so far."""
 
 import math
+import uuid
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -102,6 +103,8 @@ class Job:
         self.weights = Weights(roots)
         self.guests = Guests(roots, self.weights, device)
         self.state = State()
+        #: Tells this run's checkpoints from those of others. A resumed run takes its checkpoint's.
+        self.name = uuid.uuid4().hex
         self.findings = Findings()
         self._findings: dict[str | None, Findings] = {None: self.findings}
         #: For each owner, what gives the tensors that it keeps beside the model, such as a moving average.

@@ -1,5 +1,6 @@
 """The loop of one `fit`."""
 
+import copy
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -54,6 +55,8 @@ class Run:
         self.losses: list[float] = []
         self.stopping = self.resumed = self._scheduled = self._finished = False
         self.interrupts = Interrupts()
+        #: The states that `on_epoch_start` started from, since a resumed run fires it again.
+        self.before_epoch: dict[str, Any] = {}
         #: The last validation's figures, and the step that it came after.
         self.figures: dict[str, Any] = {}
         self._validated = self._began = self.job.state.step
@@ -85,12 +88,19 @@ class Run:
             self._resume(checkpoint)
         while self._going_on() and self.feed.has_epochs():
             self._heed_interrupt()
-            self.hooks.fire("on_epoch_start")
+            self._announce_epoch()
             self.feed.start_epoch()
             self._epoch()
         self._finish()
         for callback in self.hooks.callbacks:
             callback._conclude(self)
+
+    def _announce_epoch(self) -> None:
+        if self.feed.remembers:
+            listeners = self.hooks.listeners("on_epoch_start")
+            owners = {name: o for name, o in self.hooks.stateful().items() if any(o is each for each in listeners)}
+            self.before_epoch = {name: copy.deepcopy(owner.state_dict()) for name, owner in owners.items()}
+        self.hooks.fire("on_epoch_start")
 
     def _epoch(self) -> None:
         while self._going_on() and (batches := self._fetch()):
@@ -179,9 +189,8 @@ class Run:
         self.resumed = checkpoint.accepted = True
         inside = position["batches"] is not None and self._going_on() and self.feed.has_epochs()
         if inside:
-            listeners = self.hooks.listeners("on_epoch_start")
-            checkpoint.restore_hooks({n: o for n, o in self.hooks.stateful().items() if any(o is x for x in listeners)})
-            self.hooks.fire("on_epoch_start")
+            checkpoint.restore_hooks(self.hooks.stateful(), "callbacks_before_epoch")
+            self._announce_epoch()
         self.feed.go_to(position, inside=inside)
         checkpoint.restore(self)
         self.progress.say(f"Resumed from {checkpoint.path} at step {self.job.state.step}.")
@@ -253,8 +262,9 @@ class Run:
 
     def _rest(self, *, last: bool = False) -> None:
         """Every hook of the step has run, so this is where a checkpoint is whole."""
-        for callback in () if self._finished else self.hooks.callbacks:
-            callback._at_rest(self, last=last)
+        if not self._finished:
+            for callback in self.hooks.callbacks:
+                callback._at_rest(self, last=last)
 
     def _note_skip(self, outcome: Outcome) -> None:
         state = self.job.state

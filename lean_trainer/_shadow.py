@@ -66,8 +66,9 @@ class Shadow:
                 self.tensors[name][rows] = values.read(job.weights, tensor, rows)
 
     def give(self, job: Job, live: Mapping[str, Tensor], *, swap: bool = False) -> None:
-        for name, own in self.tensors.items():
-            for rows in values.slices(own, job.device) if name in live and live[name].shape == own.shape else ():
+        matching = {name: own for name, own in self.tensors.items() if name in live and live[name].shape == own.shape}
+        for name, own in matching.items():
+            for rows in values.slices(own, job.device):
                 before = values.read(job.weights, live[name], rows).clone() if swap else None
                 values.write(job.weights, live[name], rows, own[rows])
                 if before is not None:
@@ -79,8 +80,8 @@ class Shadow:
         plain = {n: t for n, t in plain.items() if self.tensors[n].device == job.device and not job.weights.concealed}
         if plain:
             _torch.lerp_all([self.tensors[name] for name in plain], list(plain.values()), share)
-        for name, tensor in live.items():
-            for rows in () if name in plain else values.slices(tensor, job.device):
+        for name, tensor in ((name, tensor) for name, tensor in live.items() if name not in plain):
+            for rows in values.slices(tensor, job.device):
                 home = self.tensors[name][rows]
                 near = home.to(job.device, non_blocking=True).lerp_(
                     values.read(job.weights, tensor, rows, job.device), share

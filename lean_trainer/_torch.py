@@ -160,6 +160,11 @@ def persistent_buffers(modules: Iterable[nn.Module]) -> set[Tensor]:
     }
 
 
+def uncompiled(model: nn.Module) -> nn.Module:
+    inner = model._modules.get("_orig_mod")
+    return model if inner is None else inner
+
+
 def set_buffer(module: nn.Module, name: str, value: Tensor) -> None:
     if name in module._buffers:
         module._buffers[name] = value

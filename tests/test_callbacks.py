@@ -53,6 +53,14 @@ def test_a_run_that_stopped_early_stays_stopped_when_it_is_resumed(tmp_path):
     assert_same_bits(*models)
 
 
+def test_a_best_value_of_another_metric_is_not_resumed(tmp_path):
+    batches, stopper = classes(8, 1), EarlyStopping("accuracy")
+    Scripted(tower(1), callbacks=[SaveCheckpoints(tmp_path), EarlyStopping()]).fit(batches, batches, epochs=2)
+    with pytest.warns(UserWarning, match="other settings"):
+        Scripted(tower(1), callbacks=[stopper]).fit(batches, batches, epochs=4, resume=tmp_path)
+    assert (stopper.best, stopper.best_step) == (-2, 3)
+
+
 @pytest.mark.parametrize(
     ("monitor", "validates", "message"),
     [
@@ -125,6 +133,7 @@ def test_the_average_is_validated_and_applied_and_training_goes_on_as_it_was(car
     torch.testing.assert_close(average.state_dict()["0.weight"], expected, atol=2e-3, rtol=0)
     with average.applied():
         torch.testing.assert_close(model.state_dict()["0.weight"].cpu(), expected, atol=2e-3, rtol=0)
+        torch.testing.assert_close(average.state_dict()["0.weight"], expected, atol=2e-3, rtol=0)
         assert trainer.evaluate(batches)["loss"] == pytest.approx(trainer.state.metrics["val_loss"])
     assert_same_bits(model, reference)
 
@@ -166,7 +175,7 @@ def test_a_resumed_run_goes_on_in_its_wandb_run(tmp_path, monkeypatch):
         calls.append(options.get("id"))
         return SimpleNamespace(id="abc", log=lambda _, step: calls.append(step), finish=lambda: calls.append("end"))
 
-    monkeypatch.setitem(sys.modules, "wandb", SimpleNamespace(init=init, __spec__=ModuleSpec("wandb", None)))
+    monkeypatch.setitem(sys.modules, "wandb", SimpleNamespace(init=init, run=None, __spec__=ModuleSpec("wandb", None)))
     for options in ({"steps": 2}, {"steps": 3, "resume": tmp_path}):
         Trainer(tower(1), callbacks=[LogToTracker("wandb"), SaveCheckpoints(tmp_path)]).fit(classes(4), **options)
     assert calls == [None, 1, 2, "end", "abc", 3, "end"]

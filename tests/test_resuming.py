@@ -152,6 +152,23 @@ def test_a_loader_with_a_state_is_not_read_again(tmp_path):
     assert read == [*range(1, 13)] * 2
 
 
+def test_a_curriculum_and_a_random_buffer_go_on(tmp_path):
+    class Curriculum(Diary):
+        def on_epoch_start(self, trainer):
+            super().on_epoch_start(trainer)
+            trainer.model[0].scale = sum(line[0] == "epoch" for line in self.lines)
+
+    class Scaled(nn.Module):
+        def forward(self, inputs):
+            return inputs * self.scale + self.shift
+
+    class Drawing(Trainer):
+        def on_fit_start(self):
+            self.model[0].register_buffer("shift", torch.randn(8), persistent=False)
+
+    check_resumed(tmp_path, nn.Sequential(Scaled(), chancy()), kind=Drawing, callbacks=lambda: [Curriculum()])
+
+
 def test_a_model_that_arrives_in_16_bits(tmp_path):
     check_resumed(tmp_path, chancy().bfloat16(), lr=1e-4)
 

@@ -38,6 +38,9 @@ def test_the_newest_are_kept_and_another_runs_are_set_aside(tmp_path):
     with pytest.warns(UserWarning, match="earlier-1"):
         train(tmp_path, steps=4)
     assert (steps_in(tmp_path), steps_in(tmp_path / "earlier-1")) == ([2, 4], [4, 6, 7])
+    with pytest.warns(UserWarning, match="earlier-2"):
+        train(tmp_path, resume=tmp_path / "earlier-1")
+    assert (steps_in(tmp_path), steps_in(tmp_path / "earlier-2")) == ([8, 10], [2, 4])
 
 
 def test_only_what_trains_is_stored_and_the_rest_is_recognised(tmp_path):
@@ -101,6 +104,7 @@ def test_checkpoints_that_do_not_suit_are_refused_and_change_nothing(tmp_path):
         (tower(1), {"optimizer": "sgd"}, run, "trained with AdamW, and this trainer has SGD"),
         (tower(1), {}, foreign, "model.pt, which is not a lean_trainer checkpoint"),
         (tower(1), {}, foreign / "model.pt", "is a file"),
+        (tower(1), {}, run / "step-2", "no checkpoint"),
         (tower(1), {}, None, "version 2, which is newer.*Upgrade"),
     ]
     for model, options, resume, message in cases:
@@ -233,7 +237,9 @@ def test_what_save_writes_opens_with_the_models_own_library(tmp_path, adapter):
     model = peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=["q_proj"])) if adapter else base
     trainer = Trainer(model, lr=1e-2, strategies=["checkpointing"])
     trainer.fit(batches)
+    (tmp_path / "README.md").write_text("My own notes.")
     trainer.save(tmp_path)
+    assert "My own notes." in (tmp_path / "README.md").read_text()
     loaded = peft.PeftModel.from_pretrained(fresh, tmp_path) if adapter else type(base).from_pretrained(tmp_path)
     assert loaded.config.use_cache
     torch.testing.assert_close(loaded(**batches[0]).logits, next(trainer.predict(batches)).logits)

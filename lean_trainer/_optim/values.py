@@ -9,7 +9,7 @@ from lean_trainer._optim.masters import SIXTEEN_BITS, full_dtype, join, split
 from lean_trainer._optim.weights import CONVERSION_SLICES, HOST, Weights
 
 _FEWEST_ELEMENTS = {"cpu": 1 << 8, "cuda": 1 << 20}
-_MOST_ELEMENTS = 1 << 22
+_MOST_ELEMENTS = 1 << 21
 
 
 def slices(tensor: Tensor, device: torch.device = HOST) -> list[slice | None]:

@@ -44,6 +44,10 @@ def buffers_by_name(job: Job) -> dict[str, Tensor]:
     return {name: buffer for buffer, name in named.items() if buffer.layout is torch.strided}
 
 
+def small_buffers(job: Job) -> dict[str, Tensor]:
+    return {name: b for name, b in buffers_by_name(job).items() if b.numel() <= _SMALL_BUFFER and is_ordinary(b)}
+
+
 def persistent_buffers(job: Job) -> set[Tensor]:
     owners = (*job.roots, *trained_guests(job).values())
     return _torch.persistent_buffers(module for owner in owners for module in owner.modules())
@@ -83,6 +87,7 @@ class Changes:
         self._trainable: dict[str, Tensor] = {}
         #: The fingerprints of what did not train, from before the first step.
         self.frozen: dict[str, int] | None = None
+        self.first_buffers: list[str] = []
 
     def trainable(self) -> dict[str, Tensor]:
         """The same object for as long as the same parameters train."""
@@ -97,8 +102,11 @@ class Changes:
             job = self._job
             moving = job.trained | set(job.trainable())
             rest = {name: p for name, p in parameters_by_name(job).items() if p not in moving}
-            persistent = persistent_buffers(job)
-            rest |= {n: b for n, b in buffers_by_name(job).items() if b.numel() > _SMALL_BUFFER or b not in persistent}
+            buffers, persistent = buffers_by_name(job), persistent_buffers(job)
+            self.first_buffers = [
+                name for name, buffer in buffers.items() if buffer in persistent and name not in moved
+            ]
+            rest |= buffers
             self.frozen = {n: (known or {}).get(n) or fingerprint(job, t) for n, t in rest.items() if n not in moved}
 
     def moved(self) -> dict[str, Tensor]:

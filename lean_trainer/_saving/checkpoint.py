@@ -29,9 +29,9 @@ def _replacement(strategy: Strategy | None) -> Replacement | None:
     return getattr(strategy, "_replace", None)
 
 
-def own_state(name: str, owner: Any, tensors: dict[str, Source]) -> Any:
+def own_state(name: str, state: Any, tensors: dict[str, Source]) -> Any:
     try:
-        return encode(owner.state_dict(), tensors)
+        return encode(state, tensors)
     except Unstorable as error:
         raise TypeError(
             f"The state_dict of {name} holds {error}, which a checkpoint cannot store without running code to load "
@@ -75,11 +75,16 @@ def write(run: "Run", place: Path) -> folder.Listing:
             "Keep it as tensors, arrays, numbers and strings."
         ) from None
     content["optimizer_states"] = states
-    content["callbacks"] = {name: own_state(name, owner, tensors) for name, owner in run.hooks.stateful().items()}
+    content["callbacks"] = {
+        name: own_state(name, owner.state_dict(), tensors) for name, owner in run.hooks.stateful().items()
+    }
+    content["callbacks_before_epoch"] = {
+        name: own_state(name, state, tensors) for name, state in run.before_epoch.items()
+    }
     return {
         folder.WEIGHTS: write_tensors(place / folder.WEIGHTS, weights),
         folder.TENSORS: write_tensors(place / folder.TENSORS, tensors),
-        folder.STATE: write_file(place / folder.STATE, [json.dumps(content).encode()]),
+        folder.STATE: write_file(place / folder.STATE, [json.dumps(content, allow_nan=False).encode()]),
     }
 
 
@@ -121,16 +126,17 @@ class Checkpoint:
                 f"The checkpoint {self.path} does not suit this optimizer: {fault}. Use that run's arguments."
             )
 
-    def restore_hooks(self, owners: Mapping[str, Any]) -> None:
+    def restore_hooks(self, owners: Mapping[str, Any], section: str) -> None:
         for name, owner in owners.items():
-            if name in self._content["callbacks"]:
-                state = decode(self._content["callbacks"][name], self._tensors)
+            if name in self._content[section]:
+                state = decode(self._content[section][name], self._tensors)
                 getattr(owner, "_adopt_state", owner.load_state_dict)(state)
 
     def restore(self, run: "Run") -> None:
         job, saved = run.job, self["optimizer"]
         job.release()
         model.restore(job, run.changes, self["model"], self._weights)
+        job.name = folder.run_of(self.path) or job.name
         job.updates, job.loss_scale = self["updates"], self["loss_scale"] and LossScale(**self["loss_scale"])
         rung = named(saved["replacement"]) if saved["replacement"] else None
         optimizers.add_groups(job, saved["layers"])
@@ -149,7 +155,12 @@ class Checkpoint:
         size = (self.path / folder.TENSORS).stat().st_size
         if link.is_remote(job.device) or size <= _EARLY_SHARE * job.meter.room:
             list(job.arriving_state())
-        self.restore_hooks(run.hooks.stateful())
+        if unmatched := self._content["callbacks"].keys() ^ run.hooks.stateful().keys():
+            names = ", ".join(sorted(unmatched))
+            warnings.warn(
+                f"Either this run or its checkpoint lacks {names}, so that state is not resumed.", stacklevel=2
+            )
+        self.restore_hooks(run.hooks.stateful(), "callbacks")
         _dice.restore(_dice.of_training(job), self["generators"])
 
 

@@ -2,11 +2,13 @@
 
 import os
 import re
+import shutil
 import warnings
 from pathlib import Path
 
 from torch import Tensor, nn
 
+from lean_trainer import _torch
 from lean_trainer._saving.folder import WEIGHTS, staging, sync_folder
 from lean_trainer._saving.tensor_file import Source, write_tensors
 
@@ -17,6 +19,8 @@ def export(model: nn.Module, folder: Path) -> None:
     """Replaces what an earlier call wrote only when all of the new files are whole."""
     with staging(folder, "the model", "What the folder had is unchanged.") as place:
         if callable(own := getattr(model, "save_pretrained", None)):
+            if (folder / "README.md").is_file():  # PEFT adds its card to the one that it finds.
+                shutil.copy(folder / "README.md", place)
             try:
                 own(str(place))
             except Exception as error:  # The safetensors package has its own exception for a failed write.
@@ -24,7 +28,7 @@ def export(model: nn.Module, folder: Path) -> None:
                     raise OSError(int(code[1]), os.strerror(int(code[1]))) from error
                 raise
         else:
-            state = model.state_dict()
+            state = _torch.uncompiled(model).state_dict()
             dense = {name: t.to_dense() for name, t in state.items() if isinstance(t, Tensor)}
             if left := sorted(state.keys() - dense.keys()):
                 warnings.warn(f"{WEIGHTS} can hold only tensors, so it lacks {', '.join(left)}.", stacklevel=3)
@@ -34,6 +38,7 @@ def export(model: nn.Module, folder: Path) -> None:
         for name in new:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (place / name).replace(folder / name)
-        for path in stale if any(_WEIGHT_FILES.fullmatch(name.name) for name in new) else ():
-            path.unlink()  # `from_pretrained` might prefer it to the new ones.
+        if any(_WEIGHT_FILES.fullmatch(name.name) for name in new):
+            for path in stale:  # `from_pretrained` might prefer it to the new ones.
+                path.unlink()
         sync_folder(folder)

@@ -12,6 +12,8 @@ import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import torch
+
 from lean_trainer._saving.tensor_file import checksum_of, write_file
 
 FORMAT, VERSION = "lean_trainer checkpoint", 1
@@ -61,22 +63,29 @@ def sync_folder(folder: Path) -> None:
             os.close(handle)
 
 
-def add(folder: Path, step: int, write: Callable[[Path], Listing], *, keep: int | None, ours_up_to: int) -> None:
-    """Checkpoints beyond step `ours_up_to` are another run's, or damaged. They are set aside and never deleted."""
+def add(folder: Path, run: str, step: int, write: Callable[[Path], Listing], *, keep: int | None, since: int) -> None:
+    """Checkpoints of another `run`, or from after the step that this one has gone on `since`, are never deleted."""
     with staging(folder, "a checkpoint", "The earlier checkpoints are whole, and the model has its weights.") as place:
         (new := place / "new").mkdir()
-        manifest = {"format": FORMAT, "version": VERSION, "step": step, "files": write(new)}
-        write_file(new / MANIFEST, [json.dumps(manifest, indent=1).encode()])
+        manifest = {"format": FORMAT, "version": VERSION, "run": run, "step": step, "torch": str(torch.__version__)}
+        write_file(new / MANIFEST, [json.dumps(manifest | {"files": write(new)}, indent=1).encode()])
         sync_folder(new)
-        others = [path for path, (at, _) in _numbered(folder).items() if at > ours_up_to]
-        again = [number + 1 for at, number in _numbered(folder).values() if at == step]
-        new = new.rename(folder / (f"step-{step:08d}" + (f".{max(again)}" if again else "")))
-        _set_aside(folder, others)
+        before = _numbered(folder)
+        ours = [path for path, (at, _) in before.items() if at <= since and run_of(path) == run]
+        again = max((number + 1 for at, number in before.values() if at == step), default=0)
+        new.rename(folder / (f"step-{step:08d}" + f".{again}" * bool(again)))
+        _set_aside(folder, [path for path in before if path not in ours])
         sync_folder(folder)
-        older = {path: at for path, (at, _) in _numbered(folder).items() if path != new}
-        kept = [path for path, at in older.items() if at != step]
-        for path in older.keys() - (kept if keep is None else kept[::-1][: keep - 1]):
+        earlier = [path for path in reversed(ours) if before[path][0] < step]
+        for path in set(ours) - set(earlier if keep is None else earlier[: keep - 1]):
             path.rename(place / path.name)  # Half of one must never look like a checkpoint.
+
+
+def run_of(checkpoint: Path) -> str | None:
+    try:
+        return str(json.loads((checkpoint / MANIFEST).read_bytes())["run"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
 
 
 def _set_aside(folder: Path, paths: list[Path]) -> None:
@@ -92,6 +101,8 @@ def _set_aside(folder: Path, paths: list[Path]) -> None:
 
 def newest_whole(path: Path) -> Path | None:
     """`path` is a folder of checkpoints, or one of them."""
+    if not path.exists() and _NAME.fullmatch(path.name):
+        raise ValueError(f"There is no checkpoint {path}. Check its name, or pass its folder to take the newest.")
     if not path.exists():
         return None
     if not path.is_dir():

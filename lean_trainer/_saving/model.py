@@ -8,7 +8,14 @@ from lean_trainer import _torch
 from lean_trainer._job import Job
 from lean_trainer._optim import values
 from lean_trainer._optim.masters import full_dtype
-from lean_trainer._saving.changes import Changes, buffers_by_name, fingerprint, parameters_by_name, persistent_buffers
+from lean_trainer._saving.changes import (
+    Changes,
+    buffers_by_name,
+    fingerprint,
+    parameters_by_name,
+    persistent_buffers,
+    small_buffers,
+)
 from lean_trainer._saving.tensor_file import Source, TensorFile
 
 
@@ -23,10 +30,15 @@ def capture(job: Job, changes: Changes) -> tuple[dict[str, Any], dict[str, Sourc
     sources = {name: source(tensor) for name, tensor in changes.moved().items()}
     parameters, persistent = parameters_by_name(job), persistent_buffers(job)
     checked = parameters.keys() | {name for name, buffer in buffers_by_name(job).items() if buffer in persistent}
+    small = {name: buffer for name, buffer in small_buffers(job).items() if name not in sources}
     record = {
+        "buffers": changes.first_buffers,
+        "small": small,
         "shapes": {name: list(parameter.shape) for name, parameter in parameters.items()},
         "stored": {name: (found.dtype, list(found.shape)) for name, found in sources.items()},
-        "fingerprints": {name: mark for name, mark in (changes.frozen or {}).items() if name in checked},
+        "fingerprints": {
+            name: mark for name, mark in (changes.frozen or {}).items() if name in checked and name not in small
+        },
         "trainable": [name for name, parameter in parameters.items() if parameter.requires_grad],
         "in_eval_mode": [name for name, module in job.model.named_modules() if not module.training],
         "extra": {name: module.get_extra_state() for name, module in _with_extra_state(job).items()},
@@ -36,8 +48,9 @@ def capture(job: Job, changes: Changes) -> tuple[dict[str, Any], dict[str, Sourc
 
 def shape_lazy_layers(job: Job, record: dict[str, Any]) -> None:
     shapes = record["shapes"] | {name: shape for name, (_, shape) in record["stored"].items()}
+    shapes |= {name: buffer.shape for name, buffer in record["small"].items()}
     for name, tensor in (*job.model.named_parameters(), *job.model.named_buffers()):
-        if nn.parameter.is_lazy(tensor) and name in record["stored"]:
+        if nn.parameter.is_lazy(tensor) and name in shapes:
             tensor.materialize(tuple(shapes[name]))
 
 
@@ -53,6 +66,8 @@ def mismatch(job: Job, record: dict[str, Any]) -> str:
             own = "none yet" if nn.parameter.is_lazy(parameter) else tuple(parameter.shape)
             return f"its {name} has the shape {tuple(shapes[name])}, and this model's has {own}"
     tensors = parameters | buffers_by_name(job)
+    for name in (name for name in record["buffers"] if name not in tensors):
+        return f"it has the buffer {name}, which this model lacks"
     for name, mark in record["fingerprints"].items():
         if name not in tensors or fingerprint(job, tensors[name]) != mark:
             return f"its frozen {name} had other values, and a checkpoint holds only a fingerprint of what is frozen"
@@ -62,6 +77,13 @@ def mismatch(job: Job, record: dict[str, Any]) -> str:
 def restore(job: Job, changes: Changes, record: dict[str, Any], file: TensorFile) -> None:
     parameters, modules = parameters_by_name(job), dict(job.model.named_modules())
     buffers = buffers_by_name(job)
+
+    def refill(buffer: Tensor, value: Tensor) -> None:
+        job.weights.arrived_dtype(buffer)  # It gets that back at the end, and loses no bit before.
+        buffer.data = value.to(buffer.device)
+
+    for name in record["small"].keys() & buffers.keys():
+        refill(buffers[name], record["small"][name])
     for name, (dtype, shape) in record["stored"].items():
         if name in parameters:
             for rows in values.slices(parameters[name]):
@@ -72,8 +94,7 @@ def restore(job: Job, changes: Changes, record: dict[str, Any], file: TensorFile
                     file.read(name, dtype, shape, rows).reshape(parameters[name].data[rows].shape),
                 )
         elif name in buffers:
-            job.weights.arrived_dtype(buffers[name])  # It gets that back at the end, and loses no bit before.
-            buffers[name].data = file.read(name, dtype, shape).to(buffers[name].device)
+            refill(buffers[name], file.read(name, dtype, shape))
         elif (owner := modules.get(name.rpartition(".")[0])) is not None:  # One that a forward pass has made.
             _torch.set_buffer(owner, name.rpartition(".")[2], file.read(name, dtype, shape))
     trainable, resting = set(record["trainable"]), set(record["in_eval_mode"])

@@ -1,6 +1,7 @@
 """The optimizers' share of a checkpoint. State goes by its parameter's name, and keeps its format."""
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -45,6 +46,7 @@ def capture(job: Job, replacement: Replacement | None, later: Callable[[Any], An
                 if isinstance(p, Tensor) and p in names and state
             },
             "shared": {key: value for key, value in layer.state.items() if not isinstance(key, Tensor)},
+            "rate": getattr(layer, "defaults", {}).get("lr"),
             "numbers": {key: value for key, value in vars(layer).items() if type(value) in (int, float)},
         }
         for layer in _layers(job, replacement)
@@ -77,8 +79,13 @@ def restore(
     job: Job, replacement: Replacement | None, records: list[dict[str, Any]], read: Callable[[Any], Any]
 ) -> None:
     """Leaves the state `unread`. `load_state_dict` would round it to the weights' format."""
-    parameters = parameters_by_name(job)
+    parameters, wrapped = parameters_by_name(job), any(len(names) > 1 for names in kinds(job).values())
     for layer, record in zip(_layers(job, replacement), records, strict=True):
+        if (rate := getattr(layer, "defaults", {}).get("lr")) != record["rate"] and isinstance(rate, float):
+            warnings.warn(
+                f"The run goes on with its checkpoint's learning rate, not {rate:g}. Set another from a hook.",
+                stacklevel=2,
+            )
         for group, saved in zip(layer.param_groups, record["groups"], strict=True):
             for key, value in saved.items():
                 if isinstance(group.get(key), Tensor) and isinstance(value, Tensor):
@@ -91,7 +98,7 @@ def restore(
         for name, node in record["state"].items():
             parameter = parameters[name]
             load = functools.partial(_state_for, parameter, read, node)
-            if parameter in job.unread or len(records) > len(kinds(job)) + bool(replacement):
+            if wrapped:  # A parameter then has state in more than one layer.
                 layer.state[parameter] = load()
             else:
                 job.unread[parameter] = layer, load

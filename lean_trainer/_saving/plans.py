@@ -10,6 +10,8 @@ from lean_trainer._repertoire import Entry, Repertoire
 from lean_trainer._saving.tree import storable
 from lean_trainer.strategies.base import Strategy
 
+#: This section follows the planner's own data, and so has a version of its own.
+VERSION = 1
 _PLAN = (
     "predicted_bytes",
     "predicted_seconds",
@@ -59,7 +61,7 @@ def capture(job: Job, stepper: Stepper) -> dict[str, Any]:
         }
         for phase, runner in stepper.runners.items()
     }
-    return {"budget": job.meter.budget, "device": job.device.type, "phases": phases}
+    return {"version": VERSION, "budget": job.meter.budget, "device": job.device.type, "phases": phases}
 
 
 def _strategy_of(record: dict[str, Any], rules: Rules) -> Strategy | None:
@@ -85,7 +87,10 @@ def _plan_of(record: dict[str, Any] | None, job: Job, rules: Rules) -> Plan | No
 
 def restore(job: Job, stepper: Stepper, record: dict[str, Any]) -> None:
     """Under another budget only the last plan is offered, and on another kind of device none."""
-    rules, usable = stepper.planners.rules, stepper.given is None and record["device"] == job.device.type
+    rules, usable = (
+        stepper.planners.rules,
+        stepper.given is None and (record["version"], record["device"]) == (VERSION, job.device.type),
+    )
     last = {}
     for phase, saved in record["phases"].items():
         with job.phase(phase):
@@ -96,7 +101,9 @@ def restore(job: Job, stepper: Stepper, record: dict[str, Any]) -> None:
     if plans and record["budget"] != job.meter.budget:
         stepper.given = Plan._of_phases(plans)
     stepper.make_runners()
-    for phase, plan in plans.items() if stepper.given is None else ():
+    if stepper.given is not None:
+        return
+    for phase, plan in plans.items():
         with job.phase(phase):
             for kind, entries in record["phases"][phase]["repertoires"].items():
                 found = [(_plan_of(entry["plan"], job, rules), _arguments(entry, _ENTRY)) for entry in entries]

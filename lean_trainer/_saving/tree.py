@@ -1,7 +1,8 @@
 """Nested state as JSON, with its tensors set aside. Reading builds only the types that are listed here."""
 
 import dataclasses
-from collections import Counter, deque
+import math
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Mapping
 from pathlib import Path, PurePath
 from typing import Any
@@ -16,6 +17,7 @@ from lean_trainer._losses.tally import Weighting
 from lean_trainer._saving.tensor_file import Source, TensorFile, can_store
 
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
+_FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (list, dict, set, int, float)}
 _RECORDS: dict[str, Any] = {"Block": Block, "Size": Size, "Weighting": Weighting}
 _DTYPES = {str(value).removeprefix("torch."): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 
@@ -36,6 +38,8 @@ def encode(value: Any, tensors: dict[str, Source]) -> Any:
             raise Unstorable(value)
         array = {"array": encode(torch.from_numpy(np.array(value, order="C")), tensors)}
         return array if isinstance(value, np.ndarray) else {"scalar": array}
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"float": str(value)}
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if isinstance(value, Tensor) and value.layout is torch.sparse_coo:
@@ -46,6 +50,10 @@ def encode(value: Any, tensors: dict[str, Source]) -> Any:
         return {"tensor": each([name, value.dtype, list(value.shape)])}
     if isinstance(value, list):
         return each(value)
+    if isinstance(value, defaultdict) and value.default_factory is not None:
+        if value.default_factory not in _FACTORIES.values():
+            raise Unstorable(value.default_factory)
+        return {"defaultdict": each([value.default_factory.__name__, dict(value)])}
     if isinstance(value, Mapping):
         return {"counter" if isinstance(value, Counter) else "dict": [each(pair) for pair in value.items()]}
     for name, kind in _COLLECTIONS.items():
@@ -89,7 +97,9 @@ def decode(node: Any, file: TensorFile) -> Any:
     ((kind, raw),) = node.items()
     builders: dict[str, Callable[[Any], Any]] = {
         **_COLLECTIONS,
+        "float": float,
         "dict": dict,
+        "defaultdict": lambda found: defaultdict(_FACTORIES[found[0]], found[1]),
         "counter": lambda pairs: Counter(dict(pairs)),
         "tensor": lambda found: file.read(*found),
         "sparse": lambda found: torch.sparse_coo_tensor(*found, check_invariants=True).coalesce(),

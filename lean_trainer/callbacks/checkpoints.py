@@ -42,16 +42,15 @@ class SaveCheckpoints(Callback):
     def _after_step(self, run: "Run", *, updated: bool) -> None:
         if len(run.losses) == 1:  # Better now than at the first checkpoint.
             for name, owner in run.hooks.stateful().items():
-                checkpoint.own_state(name, owner, {})
+                checkpoint.own_state(name, owner.state_dict(), {})
 
     def _at_rest(self, run: "Run", *, last: bool) -> None:
         step = run.job.state.step
-        if not run.losses and step == self._step:
-            return
-        if run.mark != self._mark if last else step != self._step and step % self.every == 0:
+        unsaved = run.mark != self._mark and (run.losses or step != self._step)
+        if unsaved and (last or (step != self._step and step % self.every == 0)):
             run.job.release()
             run.stepper.settle()
             with run.job.meter.watch(enforce=False):
                 write = functools.partial(checkpoint.write, run)
-                folder.add(self.folder, step, write, keep=self.keep, ours_up_to=self._step)
+                folder.add(self.folder, run.job.name, step, write, keep=self.keep, since=self._step)
             self._step, self._mark = step, run.mark

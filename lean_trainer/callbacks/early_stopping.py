@@ -1,14 +1,15 @@
 """Ends a run that has stopped improving, and goes back to its best weights."""
 
 import math
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from lean_trainer import _checks
 from lean_trainer._job import Job
-from lean_trainer._monitor import Monitor
-from lean_trainer._saving.changes import buffers_by_name, parameters_by_name, trainable_by_name
+from lean_trainer._monitor import PREFIX, Monitor
+from lean_trainer._saving.changes import buffers_by_name, parameters_by_name, small_buffers, trainable_by_name
 from lean_trainer._shadow import Shadow
 from lean_trainer.callbacks.base import Callback
 
@@ -47,13 +48,22 @@ class EarlyStopping(Callback):
         self._covered: object = None
 
     def state_dict(self) -> dict[str, Any]:
-        weights = self._best.tensors if self.best is not None else {}
-        return {"best": self.best, "best_step": self.best_step, "waited": self.waited, "weights": dict(weights)}
+        return {
+            "monitor": [self._monitor.name.removeprefix(PREFIX), self._monitor.mode],
+            "best": self.best,
+            "best_step": self.best_step,
+            "waited": self.waited,
+            "weights": dict(self._best.tensors) if self.best is not None else {},
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._adopt_state({**state, "weights": {name: t.to("cpu", copy=True) for name, t in state["weights"].items()}})
 
     def _adopt_state(self, state: Mapping[str, Any]) -> None:
+        lacks_weights = self.restore_best and state["best"] is not None and not state["weights"]
+        if lacks_weights or state["monitor"] != self.state_dict()["monitor"]:
+            warnings.warn("The checkpoint's EarlyStopping had other settings, so this one starts anew.", stacklevel=2)
+            return
         self.best, self.best_step, self.waited = state["best"], state["best_step"], state["waited"]
         self._best.tensors = dict(state["weights"])
 
@@ -85,7 +95,7 @@ class EarlyStopping(Callback):
             self.best, self.best_step, self.waited = value, job.state.step, 0
             if self.restore_best:
                 with job.meter.watch(enforce=False):
-                    self._best.cover(job, live := run.changes.moved())
+                    self._best.cover(job, live := run.changes.moved() | small_buffers(job))
                     self._best.take(job, live)
             return
         self.waited += 1

@@ -9,7 +9,9 @@ from torch import Tensor
 
 from lean_trainer import _checks
 from lean_trainer._job import Job
+from lean_trainer._optim import values
 from lean_trainer._optim.masters import full_dtype
+from lean_trainer._optim.weights import HOST
 from lean_trainer._saving.changes import parameters_by_name, trainable_by_name
 from lean_trainer._session import session
 from lean_trainer._shadow import Shadow
@@ -39,14 +41,19 @@ class EMA(Callback):
         self._covered: object = None
 
     def state_dict(self) -> dict[str, Tensor]:
-        """The averages, under the names of the model's own `state_dict`."""
+        """The averages, under the names of the model's own `state_dict`. They go on changing, as that one's do."""
         self._wait()
+        if self._applied and self._job is not None:  # They have changed places with the model's.
+            weights, live = self._job.weights, parameters_by_name(self._job)
+            return {n: values.read(weights, live[n], None, HOST)[0].clone() for n in self._average.tensors if n in live}
         return dict(self._average.tensors)
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         self._adopt_state({name: t.detach().to("cpu", full_dtype(t.dtype), copy=True) for name, t in state.items()})
 
     def _adopt_state(self, state: Mapping[str, Tensor]) -> None:
+        if self._applied:
+            raise RuntimeError("An average cannot be loaded while it is applied. Do it outside EMA.applied().")
         self._wait()
         self._average.tensors, self._live = dict(state), {}
 

@@ -35,7 +35,9 @@ class _Logger(Callback, ABC):
     def _before_step(self, run: "Run") -> None:
         """Notes the rates that the step will use, since the schedule has moved on by its end."""
         self._rates = {}
-        for phase, optimizer in members_of(run.job.optimizer()).items() if self._is_due(run.job.state.step + 1) else ():
+        if not self._is_due(run.job.state.step + 1):
+            return
+        for phase, optimizer in members_of(run.job.optimizer()).items():
             for index, group in enumerate(optimizer.param_groups):
                 if group.get("lr") is not None:
                     self._rates["_".join(filter(None, (phase, "lr", str(index or ""))))] = float(group["lr"])
@@ -43,7 +45,11 @@ class _Logger(Callback, ABC):
     def _after_step(self, run: "Run", *, updated: bool) -> None:
         state = run.job.state
         if self._is_due(state.step) or not updated:
-            own = {name: value for name, value in state.metrics.items() if not name.startswith(PREFIX)}
+            own = {
+                name: value
+                for name, value in state.metrics.items()
+                if name.removeprefix(PREFIX) not in run.figures or not name.startswith(PREFIX)
+            }
             totals = {"peak_bytes": run.job.meter.peak, "skipped": state.skipped}
             self._write(run, {"loss": run.losses[-1], **own, **self._rates, **totals})
 
@@ -79,8 +85,9 @@ class LogJSONLines(_Logger):
 
     def _write(self, run: "Run", figures: dict[str, float]) -> None:
         state = run.job.state
+        where = {"step": state.step, "epoch": state.epoch, "time": time.time()}
         finite = {name: value if math.isfinite(value) else None for name, value in figures.items()}
-        self._append(json.dumps({"step": state.step, "epoch": state.epoch, "time": time.time()} | finite) + "\n")
+        self._append(json.dumps(where | finite | where) + "\n")
 
     def _append(self, text: str) -> None:
         try:
@@ -97,12 +104,13 @@ class LogToTracker(_Logger):
     """Logs to "tensorboard", "wandb" or "mlflow" through accelerate's tracker, which gets the other options.
 
     `project` is the W&B project, the MLflow experiment, or TensorBoard's subfolder of `folder`. A resumed run goes
-    on in the same W&B or MLflow run.
+    on in the same W&B or MLflow run. One that you have started yourself is used, and left open.
     """
 
     def __init__(
         self,
-        name: str,
+        tracker: str,
+        /,
         folder: str | os.PathLike[str] = "logs",
         *,
         project: str = "lean_trainer",
@@ -110,14 +118,18 @@ class LogToTracker(_Logger):
         **options: Any,
     ) -> None:
         super().__init__(every)
-        if name not in _TRACKERS:
-            raise unknown("tracker", str(name), _TRACKERS)
-        if importlib.util.find_spec(name) is None:
-            raise ValueError(f"The tracker {name!r} is not installed. Run `pip install {name}`, or use LogJSONLines.")
-        self.name, self.project, self.options = name, project, options
+        if tracker not in _TRACKERS:
+            raise unknown("tracker", str(tracker), _TRACKERS)
+        if importlib.util.find_spec(tracker) is None:
+            raise ValueError(
+                f"The tracker {tracker!r} is not installed. Run `pip install {tracker}`, or use LogJSONLines."
+            )
+        self.name, self.project, self.options = tracker, project, options
         self.folder = _checks.as_path("LogToTracker's folder", folder)
         self._tracker: Any = None
         self._run_id: str | None = None
+        self._job_name: str | None = None
+        self._borrowed = False
 
     def state_dict(self) -> dict[str, Any]:
         return {"name": self.name, "run_id": self._run_id}
@@ -127,12 +139,26 @@ class LogToTracker(_Logger):
 
     @contextmanager
     def _serving(self, run: "Run") -> Iterator[None]:
+        if self._job_name != run.job.name:
+            self._run_id = None
         try:
             yield
-        finally:
-            tracker, self._tracker = self._tracker, None
-            if tracker is not None:
-                tracker.finish()
+        except BaseException:
+            self._finish(failed=True)
+            raise
+        self._finish(failed=False)
+        self._job_name = run.job.name
+
+    def _finish(self, *, failed: bool) -> None:
+        tracker, self._tracker = self._tracker, None
+        if tracker is None or self._borrowed:
+            return
+        if failed and self.name == "mlflow":
+            importlib.import_module("mlflow").end_run("FAILED")
+        elif failed and self.name == "wandb":
+            tracker.tracker.finish(exit_code=1)
+        else:
+            tracker.finish()
 
     def _before_step(self, run: "Run") -> None:
         super()._before_step(run)
@@ -152,7 +178,9 @@ class LogToTracker(_Logger):
             before = _dice.states(generators)  # A tracker may draw a name for its run.
             tracker = getattr(tracking, _TRACKERS[self.name])(self.project, **self._arguments(run) | self.options)
             PartialState()  # The trackers need it. Unlike an Accelerator, it fixes no precision.
-            tracker.start()
+            self._borrowed = self._adopt_open_run(tracker)
+            if not self._borrowed:
+                tracker.start()
             _dice.restore(generators, before)
             own = tracker.tracker
             self._tracker, self._run_id = (
@@ -160,6 +188,13 @@ class LogToTracker(_Logger):
                 getattr(own, "id", None) or getattr(getattr(own, "info", None), "run_id", None),
             )
         return self._tracker
+
+    def _adopt_open_run(self, tracker: Any) -> bool:
+        if self.name == "wandb":
+            tracker.run = importlib.import_module("wandb").run
+        elif self.name == "mlflow":
+            tracker.active_run = importlib.import_module("mlflow").active_run()
+        return self.name != "tensorboard" and tracker.tracker is not None
 
     def _arguments(self, run: "Run") -> dict[str, Any]:
         if self.name == "tensorboard":  # Events from after the checkpoint are hidden.
