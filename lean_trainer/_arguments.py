@@ -11,6 +11,7 @@ from lean_trainer._checks import check_count
 from lean_trainer._inventory import is_metric
 from lean_trainer._memory.host import host_memory
 from lean_trainer._memory.sizes import parse_budget
+from lean_trainer._ranks.world import own_card
 from lean_trainer.callbacks import Callback
 
 
@@ -47,6 +48,8 @@ def resolve_device(device: str | int | torch.device | None) -> torch.device:
         raise ValueError(
             f"device={device!r}, but torch sees {torch.cuda.device_count()} CUDA devices. Leave device= out."
         )
+    if chosen.index is None and (card := own_card()) is not None:
+        torch.cuda.set_device(card)  # Before any other call, each of which would leave a context on card 0.
     return torch.device("cuda", torch.cuda.current_device() if chosen.index is None else chosen.index)
 
 

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -97,6 +97,16 @@ class Size:
         kind = {(tuple(k for k in path if not isinstance(k, int)), t.dtype, t.ndim) for path, t in found.items()}
         shapes = {path: tuple(tensor.shape) for path, tensor in found.items()}
         return cls(shapes, sum(tensor.numel() for tensor in found.values()), frozenset(kind))
+
+    @classmethod
+    def covering(cls, sizes: Sequence["Size"]) -> "Size":
+        """The smallest that each of these is within."""
+        if len(sizes) == 1:
+            return sizes[0]
+        shapes: dict[Path, tuple[int, ...]] = {}
+        for path, shape in (pair for size in sizes for pair in size.shapes.items()):
+            shapes[path] = tuple(map(max, shapes.get(path, shape), shape))
+        return cls(shapes, max(size.elements for size in sizes), frozenset().union(*(size.kind for size in sizes)))
 
     def within(self, other: "Size") -> bool:
         return all(

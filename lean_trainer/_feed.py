@@ -12,13 +12,22 @@ from torch.utils.data import DataLoader
 
 from lean_trainer import _dice, _torch
 from lean_trainer._job import Job
+from lean_trainer._ranks.dealing import dealt, own_sampler
 
 
 class Feed:
-    """`epochs` and `steps` are those still to come. The first of these epochs has had `begun` batches already."""
+    """`epochs` and `steps` are those still to come. The first epoch may go on from a checkpoint's `position`."""
 
-    def __init__(self, job: Job, loader: Iterable[Any], epochs: int | None, steps: int | None, begun: int) -> None:
+    def __init__(
+        self, job: Job, loader: Iterable[Any], epochs: int | None, steps: int | None, position: Mapping[str, Any] | None
+    ) -> None:
+        rows = loader.batch_size if isinstance(loader, DataLoader) else None
+        #: The samples in one batch of every rank, if that is known.
+        self._rows = rows and rows * job.world.size
+        loader = dealt(loader, job.world)
         self._job, self._loader, self._accumulate = job, loader, job.accumulate
+        self._longest = self._longest_length()
+        self._begun = self._batches_for(position) if position else 0
         self._epochs_left, self._steps = epochs, steps
         self._batches: Any = None
         self._ahead: list[Any] | Exception | None = None
@@ -31,7 +40,7 @@ class Feed:
         methods = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
         self._keeps_its_place = methods and getattr(loader, "use_stateful_dataloader", True)
         #: The updates and the epochs that the run will have, if that is known, and the updates that it has begun.
-        self.total, self.total_epochs = _totals(self._length(), self._accumulate, epochs, steps, begun)
+        self.total, self.total_epochs = _totals(self._length(), self._accumulate, epochs, steps, self._begun)
         self.served = 0
         #: Whether anything runs between steps that could change what the loader gives next, or read its position.
         self.hooked = True
@@ -51,20 +60,38 @@ class Feed:
     def finished_epoch(self) -> bool:
         return self._exhausted or self._taken == self._length()
 
+    def _batches_for(self, position: Mapping[str, Any]) -> int:
+        """With other ranks or another batch size, as many samples make another number of batches."""
+        batches = position["batches"] or 0
+        return int(batches * position["rows"] // self._rows if position["rows"] and self._rows else batches)
+
     def _length(self) -> int | None:
+        return self._own_length() if self._job.world.size == 1 else self._longest
+
+    def _longest_length(self) -> int | None:
+        lengths = self._job.world.gather("the loader's length", self._own_length())
+        return None if None in lengths else max(lengths)
+
+    def _own_length(self) -> int | None:
         with suppress(TypeError, NotImplementedError):  # A DataLoader over a stream has a __len__ that raises.
             if isinstance(self._loader, Sized):
                 return len(self._loader)
         return None
 
+    def tell_epoch(self) -> None:
+        """Without this, a `DistributedSampler` would shuffle every epoch alike."""
+        if self._job.world.size > 1 and (sampler := own_sampler(self._loader)) is not None:
+            sampler.set_epoch(self._job.state.epoch)
+
     def start_epoch(self) -> None:
         self._open()
         self._ahead = self._fetch()
-        if not self._ahead and self._epochs == 1:
+        empty = not any(self._job.world.gather("an epoch's first batch", len(self._ahead)))
+        if empty and self._epochs == 1:
             raise ValueError(
                 "The loader is empty. Check the data set, and drop_last= with a batch size above its length."
             )
-        if not self._ahead:
+        if empty:
             raise ValueError(
                 f"The loader is empty in epoch {self._epochs}: a generator is exhausted after one pass. Pass a list, "
                 "a DataLoader or another iterable that starts anew. The updates so far are kept."
@@ -75,6 +102,7 @@ class Feed:
         if self.remembers:
             generators = _dice.of_training(self._job) | _dice.of_loader(self._loader)
             self._opening = {"generators": _dice.states(generators), "warm": _torch.has_waiting_workers(self._loader)}
+        self._longest = self._longest_length()
         self._batches = iter(self._loader)
         if self.remembers:
             self._opening["loader"] = copy.deepcopy(self._loader_state())
@@ -86,15 +114,16 @@ class Feed:
             self._fetch()  # A sampler may draw when it comes to its end, as it would in a longer run.
         self._taken, self._batches = None, None
 
-    def next(self) -> list[Any]:
-        """The next update's batches, or none at the end of the epoch."""
+    def next(self) -> list[Any] | None:
+        """The next update's batches, or None at the end of the epoch. There are none if only other ranks have any."""
         group, self._ahead = self._fetch() if self._ahead is None else self._ahead, None
         if isinstance(group, Exception):
             raise group
-        self._taken = (self._taken or 0) + len(group)
-        self.served += bool(group)
-        self._exhausted = not group
-        return group
+        most = max(self._job.world.gather("the next batch", len(group)))
+        self._taken = (self._taken or 0) + most
+        self.served += bool(most)
+        self._exhausted = not most
+        return group if most else None
 
     def peek(self) -> list[Any]:
         """The next update's batches, if fetching them early cannot change them or lose them."""
@@ -129,6 +158,7 @@ class Feed:
         return {
             "batches": self._taken,
             "length": self._length(),
+            "rows": self._rows,
             **(now if self._taken is None else self._opening),
             # Before an epoch's first step, its batch has already been fetched.
             **({} if self._taken == 0 else {"loader": self._loader_state()}),
@@ -141,13 +171,17 @@ class Feed:
     def go_to(self, position: Mapping[str, Any], *, inside: bool) -> None:
         """Opens the epoch with the same draws, and reads past the batches that have been trained on."""
         loader: Any = self._loader
-        if inside and position["length"] != self._length():
+        if position["rows"] and self._rows and position["rows"] != self._rows:
+            exact = self._begun * self._rows == (position["batches"] or 0) * position["rows"]
+        else:
+            exact = position["length"] == self._length()
+        if inside and not exact:
             warnings.warn(
                 f"The loader has {self._length()} batches, and had {position['length']} in the checkpoint's run. The "
-                f"epoch goes on after batch {position['batches']}, so it may repeat or miss some samples.",
+                f"epoch goes on after batch {self._begun}, so it may repeat or miss some samples.",
                 stacklevel=5,
             )
-        own = self._keeps_its_place and position["loader"] is not None
+        own = self._keeps_its_place and position["loader"] is not None and position["rows"] == self._rows
         if position["warm"] and getattr(loader, "persistent_workers", False) and not own:
             iter(loader)  # Only the first epoch of such a loader draws a seed for its workers.
             warnings.warn("Random draws inside persistent workers start anew when a run is resumed.", stacklevel=5)
@@ -158,9 +192,9 @@ class Feed:
         _dice.restore(_dice.of_training(self._job) | _dice.of_loader(loader), position["generators"])
         if inside:
             self._open()
-            self._taken = position["batches"]
-            skipped = sum(1 for _ in itertools.islice(self._batches, 0 if own else position["batches"]))
-            if not own and skipped < position["batches"] and self._length() is None:
+            self._taken = self._begun
+            skipped = sum(1 for _ in itertools.islice(self._batches, 0 if own else self._begun))
+            if not own and skipped < self._begun and self._length() is None and self._job.world.size == 1:
                 raise ValueError(
                     f"The checkpoint is at batch {position['batches']} of its epoch, but the loader ends after "
                     f"{skipped}. Pass the loader of that run, from its start."

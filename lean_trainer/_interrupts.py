@@ -33,6 +33,11 @@ class Interrupts:
         if self.received is not None:
             self._pass_on(self.received, None)
 
+    def share(self, number: int | None) -> None:
+        """Takes another rank's signal for this process's own."""
+        if self.received is None and number in self._before:
+            self.received = number
+
     def _note(self, number: int, frame: Any) -> None:
         if os.getpid() != self._process or (self.received is not None and number == signal.SIGINT):
             self._pass_on(number, frame)

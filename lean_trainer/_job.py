@@ -3,7 +3,7 @@
 import math
 import uuid
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,6 +26,8 @@ from lean_trainer._optim.masters import SIXTEEN_BITS
 from lean_trainer._optim.scale import LossScale
 from lean_trainer._optim.team import Team, members_of
 from lean_trainer._optim.weights import HOST, Weights
+from lean_trainer._ranks.owners import Owners
+from lean_trainer._ranks.world import World
 from lean_trainer._state import State
 
 Replacement = Callable[[Optimizer], Optimizer]
@@ -74,6 +76,8 @@ class Findings:
     #: The modules that are worth compiling, each with its kind, and the code that has been compiled for them.
     regions: Mapping[str, Hashable] = field(default_factory=dict)
     compiled: dict[Hashable, Any] = field(default_factory=dict)
+    #: A gradient arrives more than once in a backward pass, so it cannot leave for another rank before the end.
+    gradients_in_parts: bool = False
     #: A real step has had to compile.
     recompiled: bool = False
 
@@ -91,6 +95,7 @@ class Job:
         cutter: Cutter,
         clip_norm: float | None,
         accumulate: int,
+        world: World,
     ) -> None:
         self.roots = roots
         self.model = roots[0]
@@ -100,6 +105,10 @@ class Job:
         self.cutter = cutter
         self.clip_norm = clip_norm
         self.accumulate = accumulate
+        self.world = world
+        self._owners = Owners(world.size)
+        #: Whether this rank has dropped the state of the parameters that it does not own.
+        self.sharded = False
         self.weights = Weights(roots)
         self.guests = Guests(roots, self.weights, device)
         self.state = State()
@@ -278,6 +287,20 @@ class Job:
     def trainable(self) -> list[Tensor]:
         """The parameters that are updated, in the optimizer's order."""
         return [parameter for parameter in parameters_of(self.optimizer()) if parameter.requires_grad]
+
+    def owners(self) -> Mapping[Tensor, int]:
+        return self._owners.of(self.trainable())
+
+    def owned(self, parameters: Sequence[Tensor]) -> list[Tensor]:
+        owners = self.owners()
+        return [parameter for parameter in parameters if owners.get(parameter, 0) == self.world.rank]
+
+    def shed_state(self, optimizer: Optimizer) -> None:
+        """Drops what other ranks own."""
+        self.sharded, everything = self.world.size > 1, parameters_of(optimizer)
+        for parameter in set(everything).difference(self.owned(everything)):
+            self.unread.pop(parameter, None)
+            optimizer.state.pop(parameter, None)
 
     def update_order(self) -> list[Tensor]:
         arrival = self.findings.arrival

@@ -1,7 +1,7 @@
 """The forward and backward passes of one update: each batch, in its pieces, weighted as one."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -21,6 +21,7 @@ from lean_trainer._memory import link
 from lean_trainer._optim import gradients
 from lean_trainer._optim.far_gradients import FarGradients
 from lean_trainer._optim.layout import Layout
+from lean_trainer._ranks.exchange import Exchange, Joint
 from lean_trainer.strategies.base import Setup
 from lean_trainer.strategies.microbatch import Microbatch
 
@@ -28,7 +29,10 @@ from lean_trainer.strategies.microbatch import Microbatch
 class Passes:
     def __init__(self, job: Job, setup: Setup, layout: Layout, inventory: Stocktaker) -> None:
         self.forward = Forward(job, setup)
-        self.far = FarGradients(layout.away)
+        self._parameters = job.trainable()
+        self.far = FarGradients(setup._keeping.away.intersection(self._parameters))
+        sharded = setup._keeping.sharded
+        self.exchange = Exchange(job, self.far, sharded=sharded, trial=setup.trial) if setup._spread else None
         self.audit: Audit | None = None
         #: A trial needs only the first few pieces of a batch to reach its peak.
         self.most_pieces: int | None = None
@@ -43,32 +47,43 @@ class Passes:
         compiler, known = self._setup._compiler, self.audit is not None and not self.audit.learning
         return _torch.graph_nodes_made() + (known * compiler.compilations - compiler.own_nodes if compiler else 0)
 
-    def gather(self, batches: Sequence[Any], scale: float) -> Tally:
-        """Leaves the summed gradient, which the tally's correction and the scale must still be applied to."""
-        job = self._job
+    def gather(self, batches: Sequence[Any], scale: float, check: Callable[[], None] = lambda: None) -> Tally | Joint:
+        """Leaves the summed gradient, which the tally's correction and the scale must still be applied to.
+
+        `check` may still fail the step, on every rank.
+        """
+        job, exchange = self._job, self.exchange
         groups = [job.cutter.split(batch, self._pieces(batch)) for batch in batches]
         passes = sum(map(len, groups))
-        quiet = passes > 1 and link.is_remote(job.device) and not job.findings.reads_counts
-        tally = (QuietTally if quiet else Tally)(passes, job.findings.weighting)
-        wide = max(passes, max(map(len, groups)) * job.accumulate) >= WIDE_SUM_PASSES
+        quiet = passes > 1 and link.is_remote(job.device) and not (job.findings.reads_counts or exchange)
+        # Among ranks, even a single pass is one of several.
+        tally = (QuietTally if quiet else Tally)(max(passes, 2 * bool(exchange)), job.findings.weighting)
+        wide = max(passes, max(map(len, groups), default=0) * job.accumulate) >= WIDE_SUM_PASSES
         self.forward.scale = scale
-        with self.far.gathering(wide=wide or (job.before_update is not None and scale != 1)):
+        with (
+            self.far.gathering(wide=wide or (job.before_update is not None and scale != 1)),
+            exchange.step(tally) if exchange else nullcontext(),
+        ):
             for pieces in groups:
                 tally.next_batch()
                 counters = self._inventory().counters() if len(pieces) > 1 else None
-                for index, piece in enumerate(pieces[: self.most_pieces]):
+                for index, piece in enumerate(taken := pieces[: self.most_pieces]):
                     if counters and index:
                         counters.rewind()  # A count of forward passes must advance once a batch.
-                    self._add(tally, piece, scale, index if len(pieces) > 1 else None)
+                    last = pieces is groups[-1] and index == len(taken) - 1
+                    self._add(tally, piece, scale, index if len(pieces) > 1 else None, last=last)
                     if wide:
-                        gradients.widen(self._layout.parameters)
-        return tally
+                        gradients.widen(self._parameters)
+            check()
+        return exchange.result if exchange and exchange.result else tally
 
-    def _add(self, tally: Tally, batch: Any, scale: float, piece: int | None) -> None:
+    def _add(self, tally: Tally, batch: Any, scale: float, piece: int | None, *, last: bool) -> None:
         loss = self.loss(batch, first_piece=piece == 0)
         weight = tally.add(loss, lambda: self._job.cutter.rows(batch), piece=piece is not None)
         if not tally.consistent:
             raise Unsuitable(Microbatch.name, "the counts that the loss divides by do not add up over pieces")
+        if last and self.exchange:
+            self.exchange.before_last_backward()
         if isinstance(weight, Tensor) or weight:
             self._backward(loss.value, weight * scale)
 

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+from lean_trainer._council import Council
 from lean_trainer._errors import BudgetError, unknown
 from lean_trainer._feed import Feed
 from lean_trainer._job import Job
@@ -28,7 +29,7 @@ class Planners:
 
     def __getitem__(self, phase: Phase) -> Planner:
         if phase not in self._each:
-            self._each[phase] = Planner(self._job, self.rules)
+            self._each[phase] = (Council if self._job.world.size > 1 else Planner)(self._job, self.rules)
         return self._each[phase]
 
     def plan(self, batches: Sequence[Any], wishes: Wishes) -> dict[Phase, Plan]:

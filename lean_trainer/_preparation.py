@@ -22,8 +22,12 @@ def prepared(job: Job, strategies: Iterable[Strategy], *, grain: int, trial: boo
         optimizer, facts = job.optimizer(setup._replacement), job.optimizer_facts(setup._replacement)
         dtypes, keeping = working_dtypes(job, setup), setup._keeping
 
+        order = job.owned(job.update_order()) if keeping.sharded else job.update_order()
+        if keeping.sharded and not trial:
+            job.shed_state(optimizer)
+
         def lay_out() -> Layout:
-            return Layout(job.update_order(), facts, dtypes, job.device, grain=grain, keeping=keeping)
+            return Layout(order, facts, dtypes, job.device, grain=grain, keeping=keeping)
 
         layout = lay_out()
         if layout.fused and not kernels_work(layout, job.device):

@@ -16,6 +16,8 @@ from lean_trainer._monitor import PREFIX
 from lean_trainer._optim.pacing import Schedules
 from lean_trainer._phases import Stepper, merged
 from lean_trainer._progress import Progress
+from lean_trainer._ranks.levelling import level_ranks
+from lean_trainer._ranks.strays import warn_of_strays
 from lean_trainer._saving.changes import Changes
 from lean_trainer._saving.checkpoint import Checkpoint
 from lean_trainer._snapshot import Snapshot
@@ -35,7 +37,7 @@ class Validation:
 
     loader: Iterable[Any]
     every: int | None
-    evaluate: Callable[[Iterable[Any]], dict[str, Any]]
+    evaluate: Callable[[Iterable[Any], Callable[[], None]], dict[str, Any]]
 
 
 @dataclass(eq=False)
@@ -48,13 +50,13 @@ class Run:
     validation: Validation | None
     changes: Changes
     progress: Progress
+    interrupts: Interrupts
     #: Is shown the first batch before it is planned for.
     meet: Callable[[Any], None]
 
     def __post_init__(self) -> None:
         self.losses: list[float] = []
-        self.stopping = self.resumed = self._scheduled = self._finished = False
-        self.interrupts = Interrupts()
+        self.stopping = self.resumed = self._met = self._level = self._scheduled = self._finished = False
         #: The states that `on_epoch_start` started from, since a resumed run fires it again.
         self.before_epoch: dict[str, Any] = {}
         #: The last validation's figures, and the step that it came after.
@@ -65,6 +67,7 @@ class Run:
         self._closing = False
         self._whole = self._stepping = False
         self._bad_steps = 0
+        self._signal: int | None = None
         self.feed.watch = lambda: self.job.meter.watch(enforce=False, familiar=self.stepper.familiar)
 
     def go(self, checkpoint: Checkpoint | None) -> None:
@@ -74,10 +77,11 @@ class Run:
             try:
                 self._loop(checkpoint)
             except Exception as error:
-                if not (self._whole or isinstance(error, _Interrupted)):
+                if not (isinstance(error, _Interrupted) or (self._whole and self.job.world.size == 1)):
                     raise
-                self._rest(last=self.interrupts.received is not None)
-                if self.interrupts.received is None:
+                interrupted = isinstance(error, _Interrupted) or self.interrupts.received is not None
+                self._rest(last=interrupted)
+                if not interrupted:
                     raise
 
     def _loop(self, checkpoint: Checkpoint | None) -> None:
@@ -92,10 +96,13 @@ class Run:
             self.feed.start_epoch()
             self._epoch()
         self._finish()
+        self.stepper.settle()
+        level_ranks(self.job, weights=False)
         for callback in self.hooks.callbacks:
             callback._conclude(self)
 
     def _announce_epoch(self) -> None:
+        self.feed.tell_epoch()
         if self.feed.remembers:
             listeners = self.hooks.listeners("on_epoch_start")
             owners = {name: o for name, o in self.hooks.stateful().items() if any(o is each for each in listeners)}
@@ -103,7 +110,7 @@ class Run:
         self.hooks.fire("on_epoch_start")
 
     def _epoch(self) -> None:
-        while self._going_on() and (batches := self._fetch()):
+        while self._going_on() and (batches := self._fetch()) is not None:
             self._step(batches)
             del batches
             self.hooks.fire("on_step_end")
@@ -123,8 +130,11 @@ class Run:
     def _step(self, batches: list[Any]) -> None:
         job, state = self.job, self.job.state
         job.release()
-        if not self.losses:
+        if batches and not self._met:
             self.meet(batches[0])
+            self._met = True
+        if not self.losses:
+            self._take_weights()
             self.start_schedules()
         for callback in self.hooks.callbacks:
             callback._before_step(self)
@@ -140,6 +150,8 @@ class Run:
         self._note_skip(outcome)
         for callback in self.hooks.callbacks:
             callback._after_step(self, updated=updated)
+        if len(self.losses) == 1:
+            warn_of_strays(job.world, job.device)
         self.progress.advance(outcome.loss, job.meter.peak, job.meter.budget)
         if self.hooks.listeners("on_step_end"):
             self.stepper.settle()
@@ -165,12 +177,13 @@ class Run:
         state = self.job.state
         if not (due and self.validation and self._validated != state.step):
             return
+        self._confer()
         self._heed_interrupt()
         with ExitStack() as weights:
             for callback in self.hooks.callbacks:
                 weights.enter_context(callback._validating(self))
             with self._harmless():
-                figures = self.validation.evaluate(_Heeding(self.validation.loader, self._heed_interrupt))
+                figures = self.validation.evaluate(self.validation.loader, self._heed_interrupt)
             self.figures, self._validated = figures, state.step
             state.metrics = state.metrics | _prefixed(figures)
             self.progress.report(state.step, _prefixed(figures))
@@ -185,6 +198,8 @@ class Run:
         saved, position = checkpoint["run"], checkpoint["data"]
         self.figures, self._validated, self._closing = saved["figures"], saved["validated"], saved["closing"]
         self._began, self._began_epoch = saved["began"], saved["began_epoch"]
+        if not self.job.weights.any_lazy():
+            self._take_weights()  # What is frozen came from rank 0 in the first run too.
         checkpoint.check(self)
         self.resumed = checkpoint.accepted = True
         inside = position["batches"] is not None and self._going_on() and self.feed.has_epochs()
@@ -237,20 +252,34 @@ class Run:
             self.schedules.start(self.job.optimizer(), steps, epochs, validates=self.validation is not None)
             self._scheduled = True
 
+    def _take_weights(self) -> None:
+        """The ranks may have built their models from different seeds."""
+        if not self._level:
+            level_ranks(self.job, weights=True)
+            self._level = True
+
+    def _confer(self) -> None:
+        """A wish to stop, or a signal, on one rank holds for all."""
+        wishes = self.job.world.gather("whether to go on", (self.stopping, self.interrupts.received))
+        self.stopping = any(stopping for stopping, _ in wishes)
+        self._signal = next((number for _, number in wishes if number is not None), None)
+        self.interrupts.share(self._signal)
+
     def _going_on(self) -> bool:
+        self._confer()
         return not self.stopping and self.feed.has_steps()
 
     def _is_due(self) -> bool:
         every = self.validation and self.validation.every
         return bool(every and self.job.state.step % every == 0)
 
-    def _fetch(self) -> list[Any]:
+    def _fetch(self) -> list[Any] | None:
         self._heed_interrupt()
         with self._harmless():
             return self.feed.next()
 
     def _heed_interrupt(self) -> None:
-        if self.interrupts.received is not None:
+        if self._signal is not None or (self.job.world.size == 1 and self.interrupts.received is not None):
             raise _Interrupted
 
     @contextmanager
@@ -278,17 +307,6 @@ class Run:
             self._bad_steps += 1
         if self._bad_steps == _PATIENCE:
             raise _diverged(outcome, _PATIENCE)
-
-
-@dataclass
-class _Heeding:
-    loader: Iterable[Any]
-    heed: Callable[[], None]
-
-    def __iter__(self) -> Iterator[Any]:
-        for batch in self.loader:
-            self.heed()
-            yield batch
 
 
 def _prefixed(figures: dict[str, Any]) -> dict[str, Any]:

@@ -21,6 +21,7 @@ from lean_trainer._planning.plan import Plan
 from lean_trainer._planning.planner import Leaner, Planner, Wishes
 from lean_trainer._planning.sandbox import released
 from lean_trainer._preparation import prepared
+from lean_trainer._ranks.world import RankFailure, Setback
 from lean_trainer._repertoire import Entry, Repertoire
 from lean_trainer._step import Outcome, Step
 
@@ -77,7 +78,7 @@ class Runner:
         return resume
 
     def begin_with(self, batches: Sequence[Any], plan: Plan) -> None:
-        size = Size.of(list(batches))
+        size = self._size_of(batches)
         self._repertoire(size).entries.append(Entry(plan, size, [size]))
         self._take_up(plan, "")
 
@@ -87,7 +88,7 @@ class Runner:
             self._in_force[1].updater.settle()
 
     def step(self, batches: Sequence[Any]) -> Outcome:
-        size = Size.of(list(batches))
+        size = self._size_of(batches)
         need = _Need("the model or the kind of batch has changed", preferred=self._given)
         if reason := self._outdated(size):
             self.repertoires.clear()
@@ -103,13 +104,16 @@ class Runner:
                     if step.passes.audit:
                         step.passes.audit.learning = not entry.steps
                     outcome = step.run(batches, self._inventory.last if steady else None)
-            except (RuntimeError, Unsuitable, DoubleBackward, Uninvited, OtherCode) as error:
+            except (RuntimeError, Unsuitable, DoubleBackward, Uninvited, OtherCode, Setback) as error:
                 cause = _cause(error, entry.plan)
                 if cause is None:
                     raise
                 if step is not None:
                     _refuse_retry(step, error)
-                need = self._learn(cause, entry, size, retries)
+                if isinstance(cause, Uninvited):
+                    self._job.guests.admit(cause.module, self._job.meter.budget)
+                    cause = OtherCode(str(cause))
+                need = self._learn(self._job.world.agree_on(cause), entry, size, retries)
                 del cause
             else:
                 entry.note_fit(size)
@@ -126,6 +130,10 @@ class Runner:
             "The weights are those of the last whole update. Raise the budget or free some memory.",
             int(self._job.meter.budget / _LEANER),
         )
+
+    def _size_of(self, batches: Sequence[Any]) -> Size:
+        """All ranks see the same size, and so make the same choices."""
+        return Size.covering(self._job.world.gather("the size of a step", Size.of(list(batches))))
 
     def _outdated(self, size: Size) -> str:
         """Why every plan so far should be made anew."""
@@ -168,9 +176,6 @@ class Runner:
             return _Need(str(error), preferred=plan)
         if isinstance(error, Unsuitable):
             self._planner.reject(plan, released(error))
-            return _Need(str(error))
-        if isinstance(error, Uninvited):
-            self._job.guests.admit(error.module, self._job.meter.budget)
             return _Need(str(error))
         self._job.findings.double_backward = True
         return _Need("the loss now differentiates itself")
@@ -261,6 +266,8 @@ class Runner:
 
 def _cause(error: BaseException, plan: Plan) -> BaseException | None:
     """What another plan could avoid. An error of the user's own comes back when the next plan is made."""
+    if isinstance(error, RankFailure):
+        return None
     if isinstance(error, torch.OutOfMemoryError) or not isinstance(error, RuntimeError):
         return error
     suspects = [strategy for strategy in plan.strategies if strategy._accelerates and not strategy._idle]
@@ -268,7 +275,7 @@ def _cause(error: BaseException, plan: Plan) -> BaseException | None:
 
 
 def _refuse_retry(step: Step, error: BaseException) -> None:
-    if step.updater.committed:
+    if step.committed:
         raise RuntimeError(
             f"The step failed after its update had begun ({error}), so some weights may be one step ahead of the "
             "others. None was stepped twice. Resume from your last checkpoint, with a smaller budget if memory ran out."

@@ -23,6 +23,7 @@ from lean_trainer._optim.scale import LossScale
 from lean_trainer._optim.updater import Factor, Updater
 from lean_trainer._optim.weights import HOST
 from lean_trainer._passes import Passes
+from lean_trainer._ranks.exchange import Joint
 from lean_trainer._snapshot import Snapshot
 from lean_trainer._uploads import Uploads, landing_bytes
 from lean_trainer.strategies.base import Setup
@@ -69,6 +70,11 @@ class Step:
             self.scale = (not setup.trial and job.loss_scale) or LossScale(setup._initial_scale)
             job.loss_scale = job.loss_scale if setup.trial else self.scale
 
+    @property
+    def committed(self) -> bool:
+        """Whether it is too late to go back, here or on another rank."""
+        return self.updater.committed or bool(self.passes.exchange and self.passes.exchange.result)
+
     def close(self) -> None:
         if self._uploads:
             self._uploads.close()
@@ -86,6 +92,8 @@ class Step:
         marks = _versions(batches)
         gradients.clear(self._everything)
         self.spoilt = False
+        if self.passes.exchange:
+            self.passes.exchange.result = None
         # The audit must get to know the operators of the checks themselves.
         first = self.passes.audit is not None and self.passes.audit.learning
         self.setup._audited = self.setup.trial or first or (job.updates & (job.updates - 1) == 0 < job.updates)
@@ -94,7 +102,7 @@ class Step:
             with job.others_frozen(), ExitStack() as contexts:
                 for context in self.setup._step_contexts:
                     contexts.enter_context(context())
-                self._reserve_uploads(batches[0])
+                self._reserve_uploads(batches[:1])
                 self.updater.begin(job.updates)
                 update = self._update_in_backward if self.setup._in_backward else self._update_after_backward
                 outcome = update(batches, past)
@@ -131,6 +139,10 @@ class Step:
         self._job.findings.written.update({id(tensor): tensor for tensor in lost})
         return bool(lost)
 
+    def _check_writes(self, past: Snapshot) -> None:
+        if self._note_writes(past) and self.passes.audit:  # Pieces and recomputed blocks have written too often.
+            raise OtherCode("the forward pass has begun to write to a large tensor of the model")
+
     def _update_after_backward(self, batches: Sequence[Any], past: Snapshot) -> Outcome:
         self._looked_ahead = False
         try:
@@ -150,13 +162,12 @@ class Step:
     def _gather_and_update(self, batches: Sequence[Any], past: Snapshot) -> Outcome:
         job, updater = self._job, self.updater
         scale = self.scale.value if self.scale else 1.0
-        tally = self.passes.gather(batches, scale)
-        if self._note_writes(past) and self.passes.audit:  # Pieces and recomputed blocks have written too often.
-            raise OtherCode("the forward pass has begun to write to a large tensor of the model")
+        tally = self.passes.gather(batches, scale, lambda: self._check_writes(past))
         factor, figures, doubts = tally.correction / scale, tally.figures(), tally.doubts()
-        norm = self._norm() * factor
+        norm = (tally.norm if isinstance(tally, Joint) else self._norm()) * factor
         readback, self.queued_at = Readback({**figures, _NORM: norm, _DOUBT: sum(doubts)}), time.perf_counter()
         queued = updater.gated and job.before_update is None and tally.counted and norm.device == job.device
+        queued = queued and not self.passes.exchange
         if queued:
             self._update(gradients.gate(factor, norm, self.clip_norm, torch.as_tensor(figures[None]), *doubts))
         found = self._wait_for(readback) if queued else readback.wait()  # Waits for the device.
@@ -188,6 +199,9 @@ class Step:
         with nullcontext() if self.setup.trial else self._job.meter.committed():
             for index in range(len(self.updater.layout.buckets)):
                 self.updater.step(index, factor)
+            if self.passes.exchange and self.setup._keeping.sharded:
+                self.updater.settle()
+                self.passes.exchange.share_weights()
 
     def _show_gradients(self, hook: Callable[[], None], factor: float) -> Tensor:
         """Lets the hook see and change the true gradients, and returns their norm after it."""
@@ -210,7 +224,9 @@ class Step:
 
     def _skip(self, outcome: Outcome, *, counted: bool) -> Outcome:
         loss_is_finite = math.isfinite(outcome.loss)
-        if self.scale and (loss_is_finite or self.passes.forward.differentiated) and self.scale.fall():
+        # A rank without rows must decide as the others do.
+        twice = self._job.findings.double_backward if self.passes.exchange else self.passes.forward.differentiated
+        if self.scale and (loss_is_finite or twice) and self.scale.fall():
             outcome.skipped, outcome.rescaled = f"fp16 overflow; the loss scale is now {self.scale.value:g}", True
         elif not counted:
             outcome.skipped = "no label counts toward the loss"

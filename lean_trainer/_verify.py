@@ -150,7 +150,7 @@ def _compare(job: Job, plan: Plan, batch: Any, *, on_host: bool) -> Verification
 
         with (
             job.meter.measure(job.meter.room),
-            prepared(job, plan.strategies, grain=plan._grain, trial=True) as step,
+            prepared(job, [s for s in plan.strategies if not s._spreads], grain=plan._grain, trial=True) as step,
         ):
             assert isinstance(step.updater, Rehearsal)
             step.updater.only_observe(

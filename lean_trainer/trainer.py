@@ -18,6 +18,7 @@ from lean_trainer._cutter import Cutter
 from lean_trainer._evaluation.evaluator import Evaluator
 from lean_trainer._feed import Feed
 from lean_trainer._hooks import Hooks, overrides
+from lean_trainer._interrupts import Interrupts
 from lean_trainer._job import Job
 from lean_trainer._losses.objective import Objective
 from lean_trainer._optim.choice import OptimizerChoice
@@ -31,6 +32,7 @@ from lean_trainer._planning.prices import usual_budgets
 from lean_trainer._planning.profiling import initialise_lazy_layers
 from lean_trainer._planning.rules import Rules, traits_of
 from lean_trainer._progress import Progress
+from lean_trainer._ranks.world import world_on
 from lean_trainer._run import Run, Validation
 from lean_trainer._saving.changes import Changes
 from lean_trainer._saving.checkpoint import resuming
@@ -47,6 +49,7 @@ class Result:
     losses: list[float]
     peak_bytes: int
     plan: Plan
+    peak_bytes_by_rank: tuple[int, ...] = ()
 
 
 class Trainer:
@@ -116,6 +119,7 @@ class Trainer:
             cutter=Cutter(self.split_batch if overrides(self, Trainer, "split_batch") else None),
             clip_norm=clip_norm,
             accumulate=accumulate,
+            world=world_on(place, even_alone=any(strategy._spreads for strategy in self.__rules.required)),
         )
         self.state: State = job.state
         metrics = _arguments.resolve_metrics(metrics)
@@ -184,33 +188,24 @@ class Trainer:
         _arguments.check_fit(loader, val_loader, epochs=epochs, steps=steps, val_every=val_every)
         self.__rules.check_plan(plan)
         epochs = 1 if epochs is None and steps is None else epochs
-        job, validation = (
-            self.__job,
-            None if val_loader is None else Validation(val_loader, val_every, self.__evaluator.evaluate),
-        )
+        job, interrupts = self.__job, Interrupts()
         job.state = self.state
-        with ExitStack() as stack:
-            checkpoint = stack.enter_context(resuming(job, resume))
-            done, begun = (self.state, checkpoint["data"]["batches"] or 0) if checkpoint else (State(), 0)
-            feed = Feed(job, loader, epochs and epochs - done.epoch, steps and steps - done.step, begun)
-            progress = Progress(done.step, feed.total, quiet=self.__quiet)
-            announce = functools.partial(self.__announce, progress)
-            stepper = Stepper(job, self.__planners, feed, plan, announce, lambda names: self.choose_phases(names))
-            run = Run(
-                job, self.__hooks, feed, stepper, self.__schedules, validation, self.__changes, progress, self.__meet
-            )
-            with (
-                run.interrupts.held_back(),
-                session(job, training=True),
-                closing(progress),
-                closing(stepper),
-                self.__running(run),
-            ):
-                run.go(checkpoint)
-        peak = job.meter.peak
+        validation = None if val_loader is None else Validation(val_loader, val_every, self.__evaluator.evaluate)
+        with interrupts.held_back(), job.world.together():
+            with resuming(job, resume) as checkpoint, session(job, training=True):
+                done, position = (self.state, checkpoint["data"]) if checkpoint else (State(), None)
+                feed = Feed(job, loader, epochs and epochs - done.epoch, steps and steps - done.step, position)
+                progress = Progress(done.step, feed.total, quiet=self.__quiet or not job.world.leads)
+                announce = functools.partial(self.__announce, progress)
+                stepper = Stepper(job, self.__planners, feed, plan, announce, lambda names: self.choose_phases(names))
+                parts = self.__hooks, feed, stepper, self.__schedules, validation, self.__changes, progress, interrupts
+                run = Run(job, *parts, self.__meet)
+                with closing(progress), closing(stepper), self.__running(run):
+                    run.go(checkpoint)
+            peaks = tuple(job.world.gather("the end of a fit", job.meter.peak))
         self.__hooks.fire("on_fit_end")
         last = Plan._of_phases(stepper.plans) if stepper.plans else Plan((), 0)
-        return Result(run.losses, peak, self.__with_loss_note(last))
+        return Result(run.losses, peaks[job.world.rank], self.__with_loss_note(last), peaks)
 
     def evaluate(self, loader: Iterable[Any]) -> dict[str, Any]:
         """The loss and the metrics in eval mode, as if over one large batch."""
@@ -226,6 +221,8 @@ class Trainer:
         """Writes the model with its `save_pretrained` if it has one, and as `model.safetensors` otherwise."""
         path, job = _checks.as_path("The folder", folder), self.__job
         job.release()
+        if not job.world.leads:
+            return
         with ExitStack() as stack:
             if self.__run is not None:
                 stack.enter_context(self.__borrowed())
@@ -319,7 +316,7 @@ class Trainer:
     def __planned(self, batch: Any, wishes: Wishes) -> Iterator[dict[str | None, Plan]]:
         job = self.__job
         self.__hooks.connect(job)
-        with session(job, training=False), self.__objective.for_now(batch):
+        with job.world.together(), session(job, training=False), self.__objective.for_now(batch):
             initialise_lazy_layers(job, batch)
             with job.reserving(sum(callback._bytes_to_come(job) for callback in self.__hooks.callbacks)):
                 yield self.__planners.plan([batch], wishes)

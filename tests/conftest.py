@@ -28,6 +28,10 @@ def _seeded(request, monkeypatch):
 
 @pytest.fixture
 def pretend_card(monkeypatch):
+    pretend(monkeypatch)
+
+
+def pretend(monkeypatch):
     """Runs on the CPU the code that is meant for a card. Copies are immediate, and a graph is run again in Python."""
     count = CpuMeter._count
     monkeypatch.setattr("lean_trainer._memory.link.is_remote", lambda device: True)

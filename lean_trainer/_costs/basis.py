@@ -13,6 +13,7 @@ from lean_trainer._costs.clock import Clock
 from lean_trainer._costs.machine import Machine
 from lean_trainer._costs.profile import Profile
 from lean_trainer._costs.trace import Call, Trace
+from lean_trainer._costs.traffic import Traffic
 from lean_trainer._costs.update import Update
 from lean_trainer._job import Job, Replacement
 from lean_trainer._memory import host, link
@@ -85,6 +86,10 @@ class Basis:
         return 3 * self.profile.scale * max(map(self.profile.trace.scaled_input_bytes, regions), default=0)
 
     @cached_property
+    def traffic(self) -> Traffic:
+        return Traffic.of(self.job, self._order, self.dtypes)
+
+    @cached_property
     def host_room(self) -> int:
         """What the host has free, and what it already holds for this job."""
         loose = (t for t in self.job.held() if t.is_cpu and t.layout is torch.strided and not host.is_locked(t))
@@ -94,7 +99,8 @@ class Basis:
         key = (replacement, grain, keeping)
         if key not in self._updates:
             facts = self.facts(replacement)
-            layout = Layout(self._order, facts, self.dtypes, self.job.device, grain=grain, keeping=keeping)
+            order = self.job.owned(self._order) if keeping.sharded else self._order
+            layout = Layout(order, facts, self.dtypes, self.job.device, grain=grain, keeping=keeping)
             self._updates[key] = Update.of(layout, self.machine)
         return self._updates[key]
 

@@ -17,6 +17,8 @@ _POOL_FACTOR = 1.1
 _OVERLAP = 9
 #: The share of a hidden copy's time that the step loses all the same.
 _DRAG = 0.02
+#: A sum on one rank and a broadcast from it each move this share of what a sum on all ranks does.
+_SHARDED_TRAFFIC = 0.5
 
 
 @dataclass
@@ -39,6 +41,7 @@ class Cost:
     #: How many bytes of a pass's saved tensors may wait on the host.
     _parked: float = 0.0
     _in_backward: bool = False
+    _spread: bool = False
     _keeping: Keeping = field(default_factory=Keeping)
     _replacement: Replacement | None = None
     _grain: int = 0
@@ -58,7 +61,11 @@ class Cost:
 
     def _standing_bytes(self) -> int:
         update = self._update()
-        return self._basis.foreign_bytes + self._basis.weight_bytes - update.away + update.window + update.resident
+        own = self._basis.foreign_bytes + self._basis.weight_bytes - update.away + update.window + update.resident
+        if not self._spread:
+            return own
+        on_host = self._keeping.sharded and not self._basis.machine.asynchronous
+        return own + self._basis.traffic.buffer_bytes + on_host * self._basis.traffic.other_masters
 
     def _floor_bytes(self) -> int:
         """The least that the plan takes even between steps."""
@@ -71,6 +78,8 @@ class Cost:
         basis, update, passes = self._basis, self._update(), self._passes()
         gradients: Gradients = "freed" if self._in_backward else "present" if passes > 1 else "arriving"
         near = 1 - update.away_trained / max(1, basis.profile.gradient_bytes)
+        if self._keeping.sharded and passes == 1:  # The others' gradients leave as they come.
+            near *= basis.traffic.share
         peaks = basis.profile.peaks(self._recomputed, self._pieces()[1], gradients, self._parked, near)
         factor = self.activation_factor * (_POOL_FACTOR if "replayed" in basis.mode else 1)
         forward, backward = factor * peaks[0] + update.away_largest, factor * peaks[1] + 2 * update.window
@@ -137,6 +146,9 @@ class Cost:
             # The host queues the update while the device is still in the backward pass.
             lead = max(0, total - passes * times.host) * machine.asynchronous
             total += _together(machine.overlap(device, host - lead), streamed / machine.link)
+        if self._spread and updating:  # Gradients travel beside the last backward pass, and new weights alone.
+            alone = basis.traffic.seconds * self._keeping.sharded * _SHARDED_TRAFFIC
+            total += _together(backward, basis.traffic.seconds - alone) - backward + alone
         total += _DRAG * (streamed + copied) / machine.link
         return total * self.time_factor * machine.slowdown(basis.compute_dtype)
 

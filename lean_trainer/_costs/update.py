@@ -61,11 +61,10 @@ class Update:
                     launches += 1 if layout.facts.batched else layout.facts.launches
                     launches += narrow * _WIDENING_LAUNCHES + packed * _PACKING_LAUNCHES
         away = [sizes[parameter] for parameter in layout.keeping.away]
-        last = layout.parameters[-1]
         return cls(
             layout.resident_bytes + layout.slots * layout.slot_bytes,
             layout.streamed_bytes,
-            layout.movable_bytes[last] * (last in layout.offloaded),
+            sum(layout.movable_bytes[last] for last in layout.parameters[-1:] if last in layout.offloaded),
             sum(away),
             sum(sizes[parameter] for parameter in layout.away),
             max(away, default=0),

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from lean_trainer import _batches
 from lean_trainer._errors import BudgetError
 from lean_trainer._evaluation.figures import Figures
 from lean_trainer._evaluation.inference import Inference
@@ -15,9 +16,12 @@ from lean_trainer._job import Job
 from lean_trainer._losses.objective import Objective
 from lean_trainer._memory.sizes import format_bytes
 from lean_trainer._optim.masters import SIXTEEN_BITS
+from lean_trainer._optim.weights import HOST
 from lean_trainer._planning.plan import Plan
 from lean_trainer._planning.profiling import initialise_lazy_layers
 from lean_trainer._planning.rules import Rules
+from lean_trainer._ranks.dealing import dealt
+from lean_trainer._ranks.levelling import level_ranks
 from lean_trainer._session import eval_mode
 
 T = TypeVar("T")
@@ -38,32 +42,45 @@ class Evaluator:
         self._job, self._rules, self._objective, self._metrics = job, rules, objective, metrics
         self._borrow, self._plans = borrow, plans
 
-    def evaluate(self, loader: Iterable[Any]) -> dict[str, Any]:
+    def evaluate(self, loader: Iterable[Any], between: Callable[[], None] = lambda: None) -> dict[str, Any]:
+        """`between` is called before each batch, and may raise."""
         job = self._job
-        with torch.inference_mode(False), ExitStack() as stack:
+        with torch.inference_mode(False), job.world.together(), ExitStack() as stack:
             stack.enter_context(self._borrow())
-            batches = iter(loader)
-            if not (first := list(itertools.islice(batches, 1))):
-                raise ValueError(
-                    "The loader to evaluate is empty. A generator is exhausted after one pass, so pass a list, a "
-                    "DataLoader or another iterable that starts anew."
-                )
-            stack.enter_context(self._objective.for_now(first[0]))
-            initialise_lazy_layers(job, first[0])
+            batches = iter(dealt(loader, job.world))
+            first, counts = self._first_batch(batches)
+            stack.enter_context(self._objective.for_now(first))
+            initialise_lazy_layers(job, first)
+            level_ranks(job, weights=False)
             stack.enter_context(eval_mode(job))
-            tasks = {
-                phase: Figures(job, self._objective, {} if at else self._metrics)
-                for at, phase in enumerate(job.phases())
-            }
+            phases = enumerate(job.phases())
+            tasks = {phase: Figures(job, self._objective, {} if at else self._metrics) for at, phase in phases}
             runs = [stack.enter_context(closing(self._inference(phase, task))) for phase, task in tasks.items()]
-            for batch in itertools.chain([first.pop()], batches):
+            batches, first = itertools.chain([first], batches), None
+            for batch in batches:
+                between()
                 for run in runs:
                     run.run(batch)
                     if len(runs) > 1:
                         run.close()
-            results = {phase: task.result() for phase, task in tasks.items()}
+            results = {phase: task.result(counts=counts) for phase, task in tasks.items()}
         figures = {name: value for result in reversed(results.values()) for name, value in result.items()}
         return figures | {f"{phase}_loss": result["loss"] for phase, result in results.items() if phase is not None}
+
+    def _first_batch(self, batches: Iterator[Any]) -> tuple[Any, bool]:
+        """A rank without any runs another's and discards the result, since it must find the same metric objects."""
+        world, own = self._job.world, list(itertools.islice(batches, 1))
+        having = world.gather("a batch to evaluate", bool(own))
+        if not any(having):
+            raise ValueError(
+                "The loader to evaluate is empty. A generator is exhausted after one pass, so pass a list, a "
+                "DataLoader or another iterable that starts anew."
+            )
+        if all(having):
+            return own[0], True
+        lender = having.index(True)
+        lent = world.gather("a batch to borrow", _batches.move(own, HOST) if world.rank == lender else None)[lender]
+        return (own or lent)[0], bool(own)
 
     def predict(self, loader: Iterable[Any], compute: Callable[[Any], Any]) -> Iterator[Any]:
         """Keeps the model in place between batches, but lets go of it as soon as anything else wants it."""

@@ -15,6 +15,7 @@ from lean_trainer._job import Job
 from lean_trainer._losses.objective import Loss, Objective
 from lean_trainer._losses.tally import Tally, Weighting
 from lean_trainer._losses.terms import weighted_labels
+from lean_trainer._ranks.world import World
 from lean_trainer.strategies._precision import widened
 
 
@@ -40,6 +41,16 @@ class Means:
             total + float(value.detach() if isinstance(value, Tensor) else value) * count,
             counted + count,
         )
+
+    @classmethod
+    def joined(cls, parts: Sequence["Means"]) -> "Means":
+        whole = cls()
+        for part in parts:
+            whole._is_sum |= part._is_sum
+            for name, (total, count) in part._totals.items():
+                before = whole._totals.get(name, (0.0, 0.0))
+                whole._totals[name] = before[0] + total, before[1] + count
+        return whole
 
     def result(self) -> dict[Any, float]:
         """The loss is under None, and is NaN if nothing counted."""
@@ -120,15 +131,33 @@ class Figures(Task):
         expected, found = (task._means.result()[None] for task in (together, apart))
         return 0.0 if math.isnan(expected) and math.isnan(found) else abs(found - expected) / max(abs(expected), 1e-12)
 
-    def result(self) -> dict[str, Any]:
-        figures = {"loss" if name is None else name: value for name, value in self._means.result().items()}
+    def result(self, *, counts: bool) -> dict[str, Any]:
+        """Over all ranks. `counts` is false on one that has had no batch of its own."""
+        world = self._job.world
+        means = Means.joined(world.gather("an evaluation", self._means if counts else Means()))
+        figures = {"loss" if name is None else name: value for name, value in means.result().items()}
         for name, metric in self._gatherers.items():
-            # A metric that has kept every row needs much memory for this, and takes none of the card's.
-            getattr(metric, "cpu", lambda: None)()
-            value = metric.compute()
+            if not counts:
+                metric.reset()
+            value = _computed(metric, world)
             each = value if isinstance(value, Mapping) else {"": value}
             figures |= {"_".join(filter(None, (name, member))): figure for member, figure in each.items()}
-        return {name: map_leaves(_plain, value) for name, value in figures.items()}
+        return world.gather("the figures", {name: map_leaves(_plain, value) for name, value in figures.items()})[0]
+
+
+def _computed(metric: Any, world: World) -> Any:
+    """On the host, since one that has kept every row needs much memory. torchmetrics joins the ranks' states itself."""
+    members: list[Any] = (
+        [m for m in metric.cpu().modules() if hasattr(m, "process_group")] if isinstance(metric, nn.Module) else []
+    )
+    groups = [member.process_group for member in members]
+    try:
+        for member, own in zip(members, groups, strict=True):
+            member.process_group = world.messages or own
+        return metric.compute()
+    finally:
+        for member, own in zip(members, groups, strict=True):
+            member.process_group = own
 
 
 def _plain(value: Any) -> Any:

@@ -1,7 +1,7 @@
 """Adds the losses of several batches or pieces up to the loss of their union."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,6 +47,15 @@ class _Entry:
     loss: Any
     metrics: dict[str, Any]
     count: Any
+
+
+@dataclass(frozen=True)
+class Sums:
+    """A tally's sums, for adding to those of other ranks. Each figure has its own count, and the loss is under None."""
+
+    count: float
+    is_sum: bool
+    figures: dict[str | None, tuple[float, float]]
 
 
 class Tally:
@@ -133,6 +142,21 @@ class Tally:
         loss = sum(e.loss for e in entries) if self.is_sum else _mean([(e.loss, e.count) for e in entries])
         names = dict.fromkeys(name for entry in entries for name in entry.metrics)
         return {None: loss} | {n: _mean([(e.metrics[n], e.count) for e in entries if n in e.metrics]) for n in names}
+
+    def sums(self) -> Sums:
+        entries, means = self._entries, self.figures()
+        counts = {name: sum(e.count for e in entries if name is None or name in e.metrics) for name in means}
+        sums = {name: (float(means[name]) * count, count) for name, count in counts.items() if count}
+        loss = {None: (float(means[None]), 1.0)} if self.is_sum and entries else {}
+        return Sums(counts[None], self.is_sum, sums | loss)
+
+    @staticmethod
+    def joined(tallies: Sequence[Sums]) -> dict[str | None, float]:
+        figures: dict[str | None, float] = {None: math.nan}
+        for name in dict.fromkeys(name for each in tallies for name in each.figures):
+            total, count = map(sum, zip(*(each.figures[name] for each in tallies if name in each.figures), strict=True))
+            figures[name] = total if name is None and any(each.is_sum for each in tallies) else total / count
+        return figures
 
     def doubts(self) -> list[Tensor]:
         """Numbers on the device that are NaN if the weighting was wrong."""

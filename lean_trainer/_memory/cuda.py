@@ -156,16 +156,21 @@ class CudaMeter(Meter):
         self._context = min(self._outside, CONTEXT_ALLOWANCE) if shown is None else shown - self._reserved("current")
 
 
-def driver_bytes(device: torch.device) -> int | None:
-    """This process's row in `nvidia-smi`, which Windows and many containers do not have."""
+def card_id(device: torch.device) -> str:
+    return f"GPU-{torch.cuda.get_device_properties(device).uuid}"
+
+
+def driver_table() -> list[tuple[int, str, int]]:
+    """Each process, card and bytes in `nvidia-smi`, which Windows and many containers do not show."""
     query = ["nvidia-smi", "--query-compute-apps=pid,gpu_uuid,used_memory", "--format=csv,noheader,nounits"]
     try:
         table = subprocess.run(query, capture_output=True, text=True, timeout=10, check=True).stdout
     except (OSError, subprocess.SubprocessError):
-        return None
-    own = [str(os.getpid()), f"GPU-{torch.cuda.get_device_properties(device).uuid}"]
-    for line in table.splitlines():
-        *process, mebibytes = (field.strip() for field in line.split(","))
-        if process == own and mebibytes.isdigit():
-            return int(mebibytes) << 20
-    return None
+        return []
+    rows = ([field.strip() for field in line.split(",")] for line in table.splitlines())
+    return [(int(row[0]), row[1], int(row[2]) << 20) for row in rows if len(row) == 3 and (row[0] + row[2]).isdigit()]
+
+
+def driver_bytes(device: torch.device) -> int | None:
+    own = os.getpid(), card_id(device)
+    return next((size for pid, card, size in driver_table() if (pid, card) == own), None)

@@ -20,7 +20,7 @@ class FarGradients:
         #: This step's gradients, and their norms on the device.
         self.sums: dict[Tensor, Tensor] = {}
         self.norms: dict[Tensor, Tensor] = {}
-        self._parameters = list(parameters)
+        self._parameters = dict.fromkeys(parameters)
         self._homes: dict[Tensor, Tensor] = {}
         self._wide = False
 
@@ -28,6 +28,14 @@ class FarGradients:
         """`wide` keeps the sums in fp32."""
         self.sums, self.norms, self._wide = {}, {}, wide
         return on_gradient(self._parameters, self._add)
+
+    def blank(self, parameter: Tensor) -> Tensor:
+        """Gives a parameter a gradient of zeros, where its gradient belongs."""
+        if parameter in self._parameters:
+            self.sums[parameter] = self._homes[parameter] = pinned_like(parameter).zero_()
+            return self.sums[parameter]
+        parameter.grad = torch.zeros_like(parameter)
+        return parameter.grad
 
     def _add(self, parameter: Tensor) -> None:
         assert parameter.grad is not None

@@ -39,6 +39,8 @@ class Keeping:
     away: frozenset[Tensor] = frozenset()
     packed: bool = False
     compensated: bool = False
+    #: Whether each rank updates only the parameters that it owns.
+    sharded: bool = False
 
 
 @dataclass(frozen=True, eq=False)

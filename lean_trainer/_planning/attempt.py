@@ -119,7 +119,7 @@ class Attempt:
             if space is None:
                 continue
             if best is None and (roomy := self._with_room_to_spare(space, room)):
-                if not asynchronous or any(axis.required for axis in space.axes):
+                if not asynchronous or any(axis.required and not axis.options[0]._spreads for axis in space.axes):
                     return roomy
                 best, bound = roomy, min(bound, _UNPROVOKED * roomy.score)
             if found := space.fastest(room, self._is_allowed, bound):
@@ -235,7 +235,7 @@ class Attempt:
                 job.findings.smallest_piece = smallest
                 self.catalogue.forget_options()
                 return False
-        if job.accumulate > 1 and not self._weighed:
+        if (job.accumulate > 1 or job.world.joined) and not self._weighed:
             learn_weighting(job, _plainest(candidate), self.batch, self._limit)
             self._weighed = True
         return True

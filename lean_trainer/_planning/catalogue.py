@@ -67,7 +67,10 @@ class Catalogue:
 
     def is_a_burden(self, strategy: Strategy) -> bool:
         """Whether only a lack of memory would have put it in a plan."""
-        return not (self.is_required(strategy) or strategy._accelerates) and strategy._arithmetic() is None
+        return (
+            not (self.is_required(strategy) or strategy._accelerates or strategy._spreads)
+            and strategy._arithmetic() is None
+        )
 
     def accelerators(self, level: str) -> list[Accelerator]:
         optional = (s for s in self._strategies.values() if isinstance(s, Accelerator) and not self.is_required(s))
@@ -273,7 +276,8 @@ class Catalogue:
 
     def _axes(self, level: str, basis: Basis | None) -> list[Axis]:
         """The profiled strategies' options without a basis, and the others' with one."""
-        axes = []
+        axes: list[Axis] = []
+        spreads: list[Axis] = []
         for name, strategy in self._strategies.items():
             required = name in self._required
             if strategy.profiled != (basis is None) or {name} in self._broken:
@@ -290,10 +294,19 @@ class Catalogue:
                     raise refusal(error) from None
                 self.reasons[name] = error.reason
             else:
-                axes.append(
-                    Axis([option for option in options if required or not option._idle], required or name in self.added)
-                )
-        return axes
+                useful = [option for option in options if required or not option._idle]
+                (spreads if strategy._spreads else axes).append(Axis(useful, required or name in self.added))
+        return axes if basis is None else axes + self._one_of(spreads)
+
+    def _one_of(self, spreads: list[Axis]) -> list[Axis]:
+        """Several ranks need one way to work together, and a lone process only one that the user has named."""
+        named = [axis for axis in spreads if axis.required]
+        if named or self._job.world.size == 1:
+            return named
+        if not (options := [option for axis in spreads for option in axis.options]):
+            reasons = "".join(f" {n} {why}." for n, why in self.reasons.items() if self._strategies[n]._spreads)
+            raise ValueError(f"Several ranks need 'ddp' or 'shard_optimizer', and neither is on offer.{reasons}")
+        return [Axis(options, True)]
 
     def _allowed(self, strategy: Strategy, level: str, basis: Basis | None) -> list[Strategy]:
         found = conflict([strategy], self._traits)

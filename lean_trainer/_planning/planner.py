@@ -82,13 +82,13 @@ class Planner:
         self._rejections.append((plan.strategies, error))
 
     def plan(self, batches: Sequence[Any], wishes: Wishes) -> Plan:
-        try:
-            return self._discovering(batches, lambda: self._plan(batches, wishes))
-        except BudgetError:
-            if self._free_rules is None:
-                raise
-        self.keep_as(None)
-        return self.plan(batches, wishes)
+        while True:
+            try:
+                return self._discovering(batches, lambda: self._plan(batches, wishes))
+            except BudgetError:
+                if self._free_rules is None:
+                    raise
+            self.keep_as(None)
 
     def confirm(self, batches: Sequence[Any], plan: Plan) -> Plan | None:
         """A plan from a checkpoint, if it passes the same checks and trial as a new one."""
@@ -119,6 +119,9 @@ class Planner:
 
     def fits(self, batches: Sequence[Any], plan: Plan) -> bool:
         """Tries a plan on other batches than it was made for."""
+        return self._fits_here(batches, plan)
+
+    def _fits_here(self, batches: Sequence[Any], plan: Plan) -> bool:
         try:
             run_trial(self._job, plan.strategies, plan._grain, largest(batches), self._job.meter.room)
         except (Exception, DoubleBackward, Uninvited):
@@ -172,7 +175,7 @@ class Planner:
     def _still_holds(self, plan: Plan, attempt: Attempt, batches: Sequence[Any]) -> bool:
         """Profiles run beside the optimizer's state in a second fit, and may lack room that its last plan has."""
         doubted = self._rejections or any(strategy.name in attempt.catalogue.reasons for strategy in plan.strategies)
-        return not doubted and not conflict(plan.strategies, traits_of(self._job)) and self.fits(batches, plan)
+        return not doubted and not conflict(plan.strategies, traits_of(self._job)) and self._fits_here(batches, plan)
 
     def _as_given(self, attempt: Attempt, plan: Plan) -> Plan | None:
         job, tried = self._job, self._try_given(attempt, plan)
@@ -191,6 +194,8 @@ class Planner:
             found = "it uses another optimizer than the updates so far"
         elif replaces and self._job.own_optimizer and self._rules.fidelity == "auto":
             found = f"{replaces[0]} would replace the optimizer that you gave"
+        elif self._job.world.size > 1 and not any(s._spreads and not s._idle for s in plan.strategies):
+            found = "it was made for a single process"
         if found:
             raise ValueError(f"The given plan does not suit this run: {found}. Leave plan= out to get a new one.")
         if any(s._last_resort for s in plan.strategies):
@@ -244,6 +249,7 @@ class Planner:
             chosen.grain,
             tuple(notes),
             _layout=(
+                cost._keeping.sharded,
                 len(cost._keeping.away),
                 cost._keeping.packed,
                 cost._keeping.offloaded,

@@ -40,15 +40,16 @@ def own_state(name: str, state: Any, tensors: dict[str, Source]) -> Any:
 
 
 def write(run: "Run", place: Path) -> folder.Listing:
+    """This rank's files. Rank 0 has the model too."""
     job, tensors = run.job, dict[str, Source]()
     list(job.arriving_state())
-    record, weights = model.capture(job, run.changes)
+    record, weights = model.capture(job, run.changes) if job.world.leads else (None, {})
     rung = run.stepper.planners[None].permanent
     states: list[Any] = []
 
-    def later(state: Any) -> int:
+    def later(state: Any) -> tuple[int, int]:
         states.append(encode(state, tensors))
-        return len(states) - 1
+        return job.world.rank, len(states) - 1
 
     schedules = {phase: own.state_dict() for phase, own in run.schedules.each.items() if own.scheduler is not None}
     sections = {
@@ -81,27 +82,42 @@ def write(run: "Run", place: Path) -> folder.Listing:
     content["callbacks_before_epoch"] = {
         name: own_state(name, state, tensors) for name, state in run.before_epoch.items()
     }
-    return {
-        folder.WEIGHTS: write_tensors(place / folder.WEIGHTS, weights),
-        folder.TENSORS: write_tensors(place / folder.TENSORS, tensors),
-        folder.STATE: write_file(place / folder.STATE, [json.dumps(content, allow_nan=False).encode()]),
-    }
+    text, tensor_file = folder.shard_files(job.world.rank)
+    listing = {folder.WEIGHTS: write_tensors(place / folder.WEIGHTS, weights)} if job.world.leads else {}
+    listing[tensor_file] = write_tensors(place / tensor_file, tensors)
+    return listing | {text: write_file(place / text, [json.dumps(content, allow_nan=False).encode()])}
+
+
+class _Shard:
+    def __init__(self, path: Path, rank: int, files: ExitStack) -> None:
+        text, tensors = folder.shard_files(rank)
+        self.content = json.loads((path / text).read_bytes())
+        self.tensors = TensorFile(files.enter_context((path / tensors).open("rb")))
+
+    def __getitem__(self, section: str) -> Any:
+        return decode(self.content[section], self.tensors)
+
+    def optimizer_state(self, index: int) -> Any:
+        return decode(self.content["optimizer_states"][index], self.tensors)
 
 
 class Checkpoint:
     """One that is whole. Its files stay open for as long as `files` does."""
 
-    def __init__(self, path: Path, files: ExitStack) -> None:
+    def __init__(self, path: Path, job: Job, files: ExitStack) -> None:
         self.path = path
         #: Whether it has been found to suit the trainer.
         self.accepted = False
-        self._content = json.loads((path / folder.STATE).read_bytes())
-        self._weights, self._tensors = (
-            TensorFile(files.enter_context((path / name).open("rb"))) for name in (folder.WEIGHTS, folder.TENSORS)
-        )
+        self._manifest = folder.manifest_of(path)
+        self._weights = TensorFile(files.enter_context((path / folder.WEIGHTS).open("rb")))
+        self._shards = [_Shard(path, rank, files) for rank in range(self._manifest["ranks"])]
+        # A rank that the first run did not have goes on from rank 0's place, with draws of its own.
+        is_new = job.world.rank >= len(self._shards)
+        self._own = self._shards[0 if is_new else job.world.rank]
+        self._fresh_draws = _dice.states(_dice.of_training(job)) if is_new else None
 
     def __getitem__(self, section: str) -> Any:
-        return decode(self._content[section], self._tensors)
+        return (self._own if section == "data" else self._shards[0])[section]
 
     def check(self, run: "Run") -> None:
         """Raises if it is another model's or another optimizer's, before anything has been overwritten."""
@@ -128,22 +144,27 @@ class Checkpoint:
 
     def restore_hooks(self, owners: Mapping[str, Any], section: str) -> None:
         for name, owner in owners.items():
-            if name in self._content[section]:
-                state = decode(self._content[section][name], self._tensors)
+            if name in self._own.content[section]:
+                state = decode(self._own.content[section][name], self._own.tensors)
                 getattr(owner, "_adopt_state", owner.load_state_dict)(state)
 
     def restore(self, run: "Run") -> None:
         job, saved = run.job, self["optimizer"]
         job.release()
         model.restore(job, run.changes, self["model"], self._weights)
-        job.name = folder.run_of(self.path) or job.name
+        job.name = self._manifest["run"]
+        job.sharded = False
         job.updates, job.loss_scale = self["updates"], self["loss_scale"] and LossScale(**self["loss_scale"])
         rung = named(saved["replacement"]) if saved["replacement"] else None
         optimizers.add_groups(job, saved["layers"])
         job.optimizer_facts()  # Now, since a state that is partly read would mislead the probe.
         run.start_schedules()
-        states = self._content["optimizer_states"]
-        optimizers.restore(job, _replacement(rung), saved["layers"], lambda at: decode(states[at], self._tensors))
+        for shard in self._shards[1:]:
+            for layer, part in zip(saved["layers"], shard["optimizer"]["layers"], strict=True):
+                layer["state"] |= part["state"]
+        optimizers.restore(
+            job, _replacement(rung), saved["layers"], lambda at: self._shards[at[0]].optimizer_state(at[1])
+        )
         for phase, state in self["schedules"].items():
             if phase in run.schedules.each and not run.schedules.each[phase].load_state_dict(state):
                 warnings.warn("The checkpoint has another kind of scheduler, so this one starts anew.", stacklevel=2)
@@ -152,30 +173,33 @@ class Checkpoint:
                 run.stepper.planners[phase].keep_optimizer([rung] if rung else [])
         plans.restore(job, run.stepper, self["plans"])
         # A profile has no room beside the state, and the plan may want it in fewer bits.
-        size = (self.path / folder.TENSORS).stat().st_size
-        if link.is_remote(job.device) or size <= _EARLY_SHARE * job.meter.room:
+        size = sum(listed["bytes"] for name, listed in self._manifest["files"].items() if name != folder.WEIGHTS)
+        if job.world.size == 1 and (link.is_remote(job.device) or size <= _EARLY_SHARE * job.meter.room):
             list(job.arriving_state())
-        if unmatched := self._content["callbacks"].keys() ^ run.hooks.stateful().keys():
+        if unmatched := self._own.content["callbacks"].keys() ^ run.hooks.stateful().keys():
             names = ", ".join(sorted(unmatched))
             warnings.warn(
                 f"Either this run or its checkpoint lacks {names}, so that state is not resumed.", stacklevel=2
             )
         self.restore_hooks(run.hooks.stateful(), "callbacks")
-        _dice.restore(_dice.of_training(job), self["generators"])
+        _dice.restore(_dice.of_training(job), self._fresh_draws or self._own["generators"])
 
 
 @contextmanager
 def resuming(job: Job, resume: object) -> Iterator[Checkpoint | None]:
     """Sets the counters at once, for `on_fit_start`, and takes that back if the checkpoint does not suit."""
-    path = None if resume is None else folder.newest_whole(_checks.as_path("resume=", resume))
+    path = None
+    if resume is not None:
+        where = _checks.as_path("resume=", resume)
+        path = job.world.gather("a checkpoint", folder.newest_whole(where) if job.world.leads else None)[0]
     if path is None:
-        if resume is not None:
+        if resume is not None and job.world.leads:
             warnings.warn(f"There is no checkpoint in {resume}, so training starts afresh.", stacklevel=5)
         yield None
         return
     before = dict(vars(job.state))
     with ExitStack() as files:
-        checkpoint = Checkpoint(path, files)
+        checkpoint = Checkpoint(path, job, files)
         try:
             vars(job.state).update(checkpoint["state"])
             yield checkpoint

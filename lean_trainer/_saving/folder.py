@@ -11,17 +11,25 @@ import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from lean_trainer._ranks.world import World
 from lean_trainer._saving.tensor_file import checksum_of, write_file
 
 FORMAT, VERSION = "lean_trainer checkpoint", 1
-MANIFEST, STATE, WEIGHTS, TENSORS = "checkpoint.json", "state.json", "model.safetensors", "state.safetensors"
+MANIFEST, WEIGHTS = "checkpoint.json", "model.safetensors"
 _NAME = re.compile(r"step-(\d+)(?:\.(\d+))?")
 _UNFINISHED = ".unfinished-"
 _OTHERS = re.compile(r"checkpoint.*|.*\.(pt|pth|ckpt|bin|pkl|safetensors)")
 Listing = dict[str, dict[str, int]]
+
+
+def shard_files(rank: int) -> tuple[str, str]:
+    """A rank's state, and the tensors in it."""
+    stem = f"state-{rank}" if rank else "state"
+    return f"{stem}.json", f"{stem}.safetensors"
 
 
 def _numbered(folder: Path) -> dict[Path, tuple[int, int]]:
@@ -32,26 +40,33 @@ def _numbered(folder: Path) -> dict[Path, tuple[int, int]]:
 
 
 @contextlib.contextmanager
-def staging(folder: Path, what: str, consolation: str) -> Iterator[Path]:
-    """A place on the same disk, which is removed at the end. Says in words why a write has failed."""
-    place = None
+def _explained(folder: Path, what: str, consolation: str) -> Iterator[None]:
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        for left_by_a_crash in folder.glob(f"{_UNFINISHED}*"):
-            shutil.rmtree(left_by_a_crash, ignore_errors=True)
-        place = Path(tempfile.mkdtemp(prefix=_UNFINISHED, dir=folder))
-        yield place
+        yield
     except OSError as error:
-        full = error.errno in (errno.ENOSPC, errno.EFBIG, getattr(errno, "EDQUOT", None))
-        cause = (
-            f"the disk is full ({error.strerror}). Free some space" if full else f"{error.strerror or error}. Mend that"
-        )
-        raise OSError(
-            error.errno, f"Cannot write {what} to {folder}: {cause}, or choose another folder. {consolation}"
-        ) from error
-    finally:
-        if place is not None:
-            shutil.rmtree(place, ignore_errors=True)
+        cause = f"{error.strerror or error}. Mend that"
+        if error.errno in (errno.ENOSPC, errno.EFBIG, getattr(errno, "EDQUOT", None)):
+            cause = f"the disk is full ({error.strerror}). Free some space"
+        message = f"Cannot write {what} to {folder}: {cause}, or choose another folder. {consolation}"
+        raise OSError(error.errno, message) from error
+
+
+@contextlib.contextmanager
+def staging(folder: Path, what: str, consolation: str, world: World | None = None) -> Iterator[Path]:
+    """A place on the same disk for all ranks, which is removed at the end. Says in words why a write has failed."""
+    world = world or World()
+    with _explained(folder, what, consolation), contextlib.ExitStack() as cleanup:
+        name = None
+        if world.leads:
+            folder.mkdir(parents=True, exist_ok=True)
+            for left_by_a_crash in folder.glob(f"{_UNFINISHED}*"):
+                shutil.rmtree(left_by_a_crash, ignore_errors=True)
+            name = Path(tempfile.mkdtemp(prefix=_UNFINISHED, dir=folder)).name
+            cleanup.callback(shutil.rmtree, folder / name, ignore_errors=True)
+        place = folder / world.gather("a place to write", name)[0]
+        if not all(world.gather("a place that all see", place.is_dir())):
+            raise OSError(errno.ENOENT, "not every rank sees the same folder there")
+        yield place
 
 
 def sync_folder(folder: Path) -> None:
@@ -63,29 +78,40 @@ def sync_folder(folder: Path) -> None:
             os.close(handle)
 
 
-def add(folder: Path, run: str, step: int, write: Callable[[Path], Listing], *, keep: int | None, since: int) -> None:
+def add(
+    folder: Path, world: World, run: str, step: int, write: Callable[[Path], Listing], *, keep: int | None, since: int
+) -> None:
     """Checkpoints of another `run`, or from after the step that this one has gone on `since`, are never deleted."""
-    with staging(folder, "a checkpoint", "The earlier checkpoints are whole, and the model has its weights.") as place:
-        (new := place / "new").mkdir()
-        manifest = {"format": FORMAT, "version": VERSION, "run": run, "step": step, "torch": str(torch.__version__)}
-        write_file(new / MANIFEST, [json.dumps(manifest | {"files": write(new)}, indent=1).encode()])
-        sync_folder(new)
-        before = _numbered(folder)
-        ours = [path for path, (at, _) in before.items() if at <= since and run_of(path) == run]
-        again = max((number + 1 for at, number in before.values() if at == step), default=0)
-        new.rename(folder / (f"step-{step:08d}" + f".{again}" * bool(again)))
-        _set_aside(folder, [path for path in before if path not in ours])
-        sync_folder(folder)
-        earlier = [path for path in reversed(ours) if before[path][0] < step]
-        for path in set(ours) - set(earlier if keep is None else earlier[: keep - 1]):
-            path.rename(place / path.name)  # Half of one must never look like a checkpoint.
+    consolation = "The earlier checkpoints are whole, and the model has its weights."
+    with staging(folder, "a checkpoint", consolation, world) as place:
+        (new := place / "new").mkdir(exist_ok=True)
+        files = {name: entry for listing in world.gather("the shards", write(new)) for name, entry in listing.items()}
+        if world.leads:
+            manifest = {"format": FORMAT, "version": VERSION, "run": run, "step": step, "ranks": world.size}
+            manifest |= {"torch": str(torch.__version__), "files": files}
+            write_file(new / MANIFEST, [json.dumps(manifest, indent=1).encode()])
+            sync_folder(new)
+            _publish(new, folder, run, step, keep=keep, since=since)
+    world.gather("a whole checkpoint")
 
 
-def run_of(checkpoint: Path) -> str | None:
+def _publish(new: Path, folder: Path, run: str, step: int, *, keep: int | None, since: int) -> None:
+    before = _numbered(folder)
+    ours = [path for path, (at, _) in before.items() if at <= since and manifest_of(path).get("run") == run]
+    again = max((number + 1 for at, number in before.values() if at == step), default=0)
+    new.rename(folder / (f"step-{step:08d}" + f".{again}" * bool(again)))
+    _set_aside(folder, [path for path in before if path not in ours])
+    sync_folder(folder)
+    earlier = [path for path in reversed(ours) if before[path][0] < step]
+    for path in set(ours) - set(earlier if keep is None else earlier[: keep - 1]):
+        path.rename(new.parent / path.name)  # Half of one must never look like a checkpoint.
+
+
+def manifest_of(checkpoint: Path) -> dict[str, Any]:
     try:
-        return str(json.loads((checkpoint / MANIFEST).read_bytes())["run"])
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
+        return dict(json.loads((checkpoint / MANIFEST).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
 
 
 def _set_aside(folder: Path, paths: list[Path]) -> None:
@@ -144,7 +170,7 @@ def _fault_of(checkpoint: Path) -> str:
             f"{VERSION} that this release reads. Upgrade lean_trainer."
         )
     try:
-        for name in (STATE, WEIGHTS, TENSORS):
+        for name in (WEIGHTS, *(name for rank in range(manifest["ranks"]) for name in shard_files(rank))):
             listed, file = manifest["files"][name], checkpoint / name
             if not file.is_file():
                 return f"{name} is missing"

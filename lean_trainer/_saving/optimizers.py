@@ -31,8 +31,9 @@ def kinds(job: Job) -> dict[str | None, list[str]]:
 
 
 def capture(job: Job, replacement: Replacement | None, later: Callable[[Any], Any]) -> list[dict[str, Any]]:
-    """`later` marks a value that can be read by itself."""
+    """This rank's share of the state. `later` marks a value that can be read by itself."""
     names = {parameter: name for name, parameter in parameters_by_name(job).items()}
+    own = set(job.owned(list(names)))
     return [
         {
             "groups": [
@@ -43,7 +44,7 @@ def capture(job: Job, replacement: Replacement | None, later: Callable[[Any], An
             "state": {
                 names[p]: later(state)
                 for p, state in layer.state.items()
-                if isinstance(p, Tensor) and p in names and state
+                if isinstance(p, Tensor) and p in own and state
             },
             "shared": {key: value for key, value in layer.state.items() if not isinstance(key, Tensor)},
             "rate": getattr(layer, "defaults", {}).get("lr"),

@@ -29,7 +29,7 @@ class SaveCheckpoints(Callback):
 
     @contextmanager
     def _serving(self, run: "Run") -> Iterator[None]:
-        with folder.staging(self.folder, "a checkpoint", "Nothing has been trained yet."):
+        with folder.staging(self.folder, "a checkpoint", "Nothing has been trained yet.", run.job.world):
             pass
         run.feed.remembers = True
         self._step, self._mark = run.job.state.step, run.mark
@@ -52,5 +52,5 @@ class SaveCheckpoints(Callback):
             run.stepper.settle()
             with run.job.meter.watch(enforce=False):
                 write = functools.partial(checkpoint.write, run)
-                folder.add(self.folder, run.job.name, step, write, keep=self.keep, since=self._step)
+                folder.add(self.folder, run.job.world, run.job.name, step, write, keep=self.keep, since=self._step)
             self._step, self._mark = step, run.mark

@@ -44,7 +44,7 @@ class _Logger(Callback, ABC):
 
     def _after_step(self, run: "Run", *, updated: bool) -> None:
         state = run.job.state
-        if self._is_due(state.step) or not updated:
+        if run.job.world.leads and (self._is_due(state.step) or not updated):
             own = {
                 name: value
                 for name, value in state.metrics.items()
@@ -55,7 +55,10 @@ class _Logger(Callback, ABC):
 
     def _after_validation(self, run: "Run") -> None:
         metrics = run.job.state.metrics
-        self._write(run, {name: v for name, v in metrics.items() if name.startswith(PREFIX) and isinstance(v, float)})
+        if run.job.world.leads:
+            self._write(
+                run, {n: value for n, value in metrics.items() if n.startswith(PREFIX) and isinstance(value, float)}
+            )
 
     def _is_due(self, step: int) -> bool:
         return step % self.every == 0
@@ -70,17 +73,20 @@ class LogJSONLines(_Logger):
     def __init__(self, path: str | os.PathLike[str], every: int = 1) -> None:
         super().__init__(every)
         self.path = _checks.as_path("LogJSONLines' path", path)
+        self._leads = True
 
     def state_dict(self) -> dict[str, Any]:
         return {"path": str(self.path), "bytes": self.path.stat().st_size if self.path.is_file() else 0}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if state["path"] == str(self.path) and self.path.is_file():
+        if self._leads and state["path"] == str(self.path) and self.path.is_file():
             os.truncate(self.path, min(state["bytes"], self.path.stat().st_size))
 
     @contextmanager
     def _serving(self, run: "Run") -> Iterator[None]:
-        self._append("")
+        self._leads = run.job.world.leads
+        if self._leads:
+            self._append("")
         yield
 
     def _write(self, run: "Run", figures: dict[str, float]) -> None:
@@ -162,7 +168,8 @@ class LogToTracker(_Logger):
 
     def _before_step(self, run: "Run") -> None:
         super()._before_step(run)
-        self._open(run)
+        if run.job.world.leads:
+            self._open(run)
 
     def _write(self, run: "Run", figures: dict[str, float]) -> None:
         self._open(run).log(figures, step=run.job.state.step)
@@ -177,7 +184,8 @@ class LogToTracker(_Logger):
             generators = _dice.of_training(run.job)
             before = _dice.states(generators)  # A tracker may draw a name for its run.
             tracker = getattr(tracking, _TRACKERS[self.name])(self.project, **self._arguments(run) | self.options)
-            PartialState()  # The trackers need it. Unlike an Accelerator, it fixes no precision.
+            # The trackers need it. Unlike an Accelerator, it fixes no precision.
+            PartialState(cpu=run.job.world.joined and run.job.device.type == "cpu")
             self._borrowed = self._adopt_open_run(tracker)
             if not self._borrowed:
                 tracker.start()

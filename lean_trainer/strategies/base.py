@@ -65,6 +65,8 @@ class Setup:
     _piece_rows: int | None = None
     _smallest_piece: int = 1
     _in_backward: bool = False
+    #: Whether gradients are summed over ranks.
+    _spread: bool = False
     _keeping: Keeping = field(default_factory=Keeping)
     #: True in a trial that is run for its time, and so checks nothing.
     _timed: bool = False
@@ -119,6 +121,8 @@ class Strategy:
     _keeps: ClassVar[bool] = False
     #: True for what has nothing to offer a forward pass alone.
     _training_only: ClassVar[bool] = False
+    #: True for a way to train on several ranks. These are options of one choice.
+    _spreads: ClassVar[bool] = False
     #: True for what patches nothing and moves nothing.
     _leaves_model: ClassVar[bool] = False
     #: True for an option that must be taken as it is.

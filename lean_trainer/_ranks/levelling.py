@@ -1,0 +1,47 @@
+"""Copies weights and buffers from the rank that has the right ones to all others."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from lean_trainer import _torch
+from lean_trainer._job import Job
+from lean_trainer._optim import values
+from lean_trainer._ranks.buckets import BUFFERS, Bucket, buckets_of, buffer_bytes
+from lean_trainer._ranks.world import Group
+
+
+def share(job: Job, buckets: Sequence[Bucket], memory: Sequence[Tensor]) -> None:
+    """Gives every rank each bucket's owner's values. The next bucket is on its way while one is unpacked."""
+    world, last = job.world, None
+    assert isinstance(world, Group)
+    for index, bucket in enumerate([*buckets, None]):
+        started = None
+        if bucket is not None:
+            own = memory[index % BUFFERS]
+            for parameter, rows, place in bucket.places(own) if bucket.owner == world.rank else ():
+                place.copy_(values.read(job.weights, parameter, rows, job.device))
+            started = bucket, own, world.spread(bucket.flat(own).view(torch.uint8), bucket.owner)
+        if last is not None:
+            world.wait(last[2])
+            for parameter, rows, place in last[0].places(last[1]) if last[0].owner != world.rank else ():
+                values.write(job.weights, parameter, rows, place)
+        last = started
+
+
+def level_ranks(job: Job, *, weights: bool) -> None:
+    """Gives every rank rank 0's buffers, and its `weights` too."""
+    if job.world.size == 1:
+        return
+    modules = list(job.weights.modules())
+    persistent = _torch.persistent_buffers(modules)
+    tensors = [buffer for module in modules for buffer in module.buffers(recurse=False) if buffer in persistent]
+    tensors += dict.fromkeys([*job.weights.parameters(), *job.trainable()]) if weights else []
+    ordinary = [t for t in dict.fromkeys(tensors) if type(t) in _torch.ORDINARY and t.layout is torch.strided]
+    if len(set(job.world.gather("the model", tuple(tuple(tensor.shape) for tensor in ordinary)))) > 1:
+        raise ValueError("The ranks have models of different shapes. Build the same one on each.")
+    buckets = buckets_of(ordinary, None, job.device)
+    with job.meter.watch(enforce=False):
+        size = buffer_bytes(buckets)
+        share(job, buckets, [torch.empty(size, dtype=torch.uint8, device=job.device) for _ in range(BUFFERS)])

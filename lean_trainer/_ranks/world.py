@@ -1,0 +1,213 @@
+"""The processes of a run, and the messages through which they stay in step.
+
+Every message is one `all_gather` on the host. So a rank that fails can say so in place of whatever the others
+expect next, and none is left waiting.
+"""
+
+import atexit
+import datetime
+import math
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lean_trainer import _torch
+from lean_trainer._errors import summary
+
+TIMEOUT_VARIABLE, _DEFAULT_TIMEOUT = "LEAN_TRAINER_TIMEOUT", 600
+_RETRY, _STOP = "retry", "stop"
+_PROBE_BYTES = {"cpu": 1 << 20, "cuda": 1 << 25}
+
+
+class RankFailure(RuntimeError):
+    """Another rank has stopped, and all know it."""
+
+
+class Setback(Exception):
+    """A step has failed on some rank, and all go back to try it again."""
+
+    def __init__(self, cause: BaseException) -> None:
+        super().__init__(str(cause))
+        self.cause = cause
+
+
+def is_launched() -> bool:
+    return dist.is_available() and (dist.is_initialized() or {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys())
+
+
+def own_card() -> int | None:
+    """The card that the launcher means for this process. More ranks than cards share them."""
+    return (
+        int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count()
+        if is_launched() and "LOCAL_RANK" in os.environ
+        else None
+    )
+
+
+def _timeout() -> datetime.timedelta:
+    text = os.environ.get(TIMEOUT_VARIABLE, str(_DEFAULT_TIMEOUT))
+    if not text.isdecimal() or not int(text):
+        raise ValueError(f"{TIMEOUT_VARIABLE}={text!r} must be a whole number of seconds.")
+    return datetime.timedelta(seconds=int(text))
+
+
+class World:
+    """A lone process. It has the interface of several, so that the loop need not ask."""
+
+    rank, size = 0, 1
+    #: Whether gradients go through a process group, even one of a single rank.
+    joined = False
+    #: The seconds that a sum over the ranks takes to start, and its bytes a second.
+    latency, bandwidth = 0.0, math.inf
+    #: The process group for tensors on the host.
+    messages: Any = None
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def gather(self, topic: str, message: Any = None) -> list[Any]:
+        """Each rank's message. All must be at the same `topic`."""
+        return [message]
+
+    def agree_on(self, error: BaseException) -> BaseException:
+        """Tells the others that this rank's step has failed. Returns the cause that all then act on."""
+        return error
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """An error inside stops the other ranks too."""
+        yield
+
+
+class Group(World):
+    joined = True
+
+    def __init__(self, device: torch.device) -> None:
+        shared = device.type == "cuda" and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > torch.cuda.device_count()
+        backend = "nccl" if device.type == "cuda" and dist.is_nccl_available() and not shared else "gloo"
+        if not dist.is_initialized():
+            dist.init_process_group(backend, timeout=_timeout())
+            atexit.register(_leave)
+        elif backend == "nccl" and "nccl" not in dist.get_backend():
+            backend = "gloo"
+        self.rank, self.size, self.device = dist.get_rank(), dist.get_world_size(), device
+        self.messages = dist.new_group(backend="gloo", timeout=_timeout())
+        self._tensors = dist.new_group(backend=backend, timeout=_timeout())
+        self._told = False
+        self.latency, self.bandwidth = self._measure()
+
+    def gather(self, topic: str, message: Any = None) -> list[Any]:
+        messages = self._exchange(topic, message)
+        if causes := [cause for kind, cause in messages if kind == _RETRY]:
+            raise Setback(_rebuilt(*causes[0]))
+        if len(topics := {kind for kind, _ in messages}) > 1:
+            self._told = True
+            raise RankFailure(
+                f"The ranks are at different points: {', '.join(sorted(topics))}. Every rank must make the same "
+                "calls of fit, plan and evaluate, also from hooks."
+            )
+        return [content for _, content in messages]
+
+    def agree_on(self, error: BaseException) -> BaseException:
+        if isinstance(error, Setback):
+            return error.cause
+        messages = self._exchange(_RETRY, (type(error), tuple(map(str, error.args)), vars(error)))
+        return _rebuilt(*next(cause for kind, cause in messages if kind == _RETRY))
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        self._told = False
+        try:
+            yield
+        except BaseException as error:
+            if not self._told:
+                with suppress(RankFailure):
+                    self._exchange(_STOP, summary(error))
+            raise
+
+    def _exchange(self, topic: str, message: Any) -> list[tuple[str, Any]]:
+        messages: list[Any] = [None] * self.size
+        with self._answered(), _torch.unobserved():
+            dist.all_gather_object(messages, (topic, message), self.messages)
+        for rank, (kind, text) in enumerate(messages):
+            if kind == _STOP:
+                self._told = True
+                raise RankFailure(f"Rank {rank} has stopped ({text}), so rank {self.rank} stops too.")
+        return messages
+
+    @contextmanager
+    def _answered(self) -> Iterator[None]:
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            self._told = True
+            raise RankFailure(
+                f"Another rank has died, or has not answered in {_timeout().total_seconds():.0f} s, so rank "
+                f"{self.rank} stops ({summary(error)}). Resume from the last checkpoint. {TIMEOUT_VARIABLE} sets the "
+                "time to wait."
+            ) from error
+
+    def add_up(self, tensor: Tensor, *, on: int | None) -> Any:
+        """Starts a sum on one rank, or on all. `wait` takes what it returns."""
+        with self._answered(), _torch.unobserved():
+            if on is None:
+                return dist.all_reduce(tensor, group=self._tensors, async_op=True)
+            return dist.reduce(tensor, on, group=self._tensors, async_op=True)
+
+    def spread(self, tensor: Tensor, source: int) -> Any:
+        with self._answered(), _torch.unobserved():
+            return dist.broadcast(tensor, source, group=self._tensors, async_op=True)
+
+    def wait(self, work: Any) -> None:
+        with self._answered():
+            work.wait()
+
+    def _measure(self) -> tuple[float, float]:
+        """The seconds that a sum takes to start, and its bytes a second, on the slowest rank."""
+        device, size = torch.get_device_module(self.device), _PROBE_BYTES[self.device.type]
+        probe, times = torch.zeros(size // 4, device=self.device), []
+        for tensor in (probe, probe[:1], probe):
+            device.synchronize(self.device)
+            self.gather("measuring")
+            start = time.perf_counter()
+            self.wait(self.add_up(tensor, on=None))
+            device.synchronize(self.device)
+            times.append(time.perf_counter() - start)
+        small, large = map(max, zip(*self.gather("measured", times[1:]), strict=True))
+        return small, size / max(large - small, large / 2)
+
+
+def _rebuilt(kind: type[BaseException], args: tuple[Any, ...], attributes: dict[str, Any]) -> BaseException:
+    error = kind.__new__(kind)
+    error.args = args
+    vars(error).update(attributes)
+    return error
+
+
+def _leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+_groups: dict[tuple[torch.device, object], Group] = {}
+
+
+def world_on(device: torch.device, *, even_alone: bool) -> World:
+    """A single launched process needs no group, unless it asks for a strategy that does."""
+    if not is_launched():
+        return World()
+    if (dist.get_world_size() if dist.is_initialized() else int(os.environ["WORLD_SIZE"])) == 1 and not even_alone:
+        return World()
+    if (device, dist.group.WORLD) not in _groups:
+        group = Group(device)
+        _groups[device, dist.group.WORLD] = group
+    return _groups[device, dist.group.WORLD]

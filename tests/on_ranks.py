@@ -1,0 +1,269 @@
+"""What each process of test_ranks.py runs: `on_ranks.py FOLDER SCENARIO...`. Every rank checks its own model."""
+
+import copy
+import json
+import os
+import signal
+import sys
+import time
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from support import (
+    Fault,
+    Language,
+    Residual,
+    adamw,
+    assert_untouched,
+    classes,
+    default_loss,
+    drift,
+    flat,
+    peak_of,
+    plain_loop,
+    seed,
+    sgd,
+    tokens,
+    tower,
+    values,
+    with_loss,
+)
+from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+from lean_trainer import BudgetError, Trainer
+from lean_trainer.callbacks import EMA, Callback, LogJSONLines, SaveCheckpoints
+from lean_trainer.strategies import Half, Microbatch
+
+RANK, SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+WAYS = ("ddp", "shard_optimizer")
+FOLDER = Path(sys.argv[1])
+
+
+def everyones(value):
+    found = [None] * SIZE
+    dist.all_gather_object(found, value)
+    return found
+
+
+def own(batches):
+    """This rank's rows of each batch. A last batch with too few leaves some ranks without any."""
+
+    def part(tensor):
+        return tensor.tensor_split(SIZE)[RANK]
+
+    parts = [{k: part(t) for k, t in b.items()} if isinstance(b, dict) else [part(t) for t in b] for b in batches]
+    return [batch for batch in parts if len(next(iter(batch.values() if isinstance(batch, dict) else batch)))]
+
+
+def check(model, batches, *, loss=default_loss, optimizer=sgd, clip_norm=None, tolerance=1e-4, budget=None, **options):
+    """Against one process on the joined batches."""
+    ours, reference = copy.deepcopy(model), copy.deepcopy(model)
+    losses = plain_loop(reference, batches, loss, optimizer, clip_norm)
+    options = {"optimizer": optimizer, "clip_norm": clip_norm, "fidelity": "exact", "quiet": True} | options
+    trainer = with_loss(loss)(ours, budget, **options)
+    result = trainer.fit(own(batches))
+    assert drift(ours, reference, model) <= tolerance, (drift(ours, reference, model), result.plan)
+    assert result.losses == pytest.approx(losses, rel=tolerance)
+    assert_untouched(ours)
+    assert len(result.peak_bytes_by_rank) == SIZE
+    if SIZE > 1:
+        assert len(set(everyones((str(result.plan.strategies), sum(p.sum().item() for p in ours.parameters()))))) == 1
+    return trainer, result
+
+
+def names(result):
+    return {strategy.name for strategy in result.plan.strategies}
+
+
+def uneven_labels():
+    batches = [*tokens(8, 12, count=2), *tokens(3, 12, count=1), *tokens(1, 12, count=1)]
+    batches[0]["labels"][:4, 2:] = batches[1]["labels"][4:] = -100
+    for way in WAYS:
+        _, result = check(Language(), batches, optimizer=adamw, clip_norm=0.1, strategies=[way], tolerance=2e-3)
+        assert names(result) >= {way} and len(names(result) & set(WAYS)) == 1
+
+
+class Branching(nn.Module):
+    """One branch serves only some ranks' rows, and one none."""
+
+    def __init__(self):
+        super().__init__()
+        self.body, self.rare, self.unused = tower(2), nn.Linear(8, 4), nn.Linear(8, 4)
+
+    def forward(self, inputs):
+        output, rare = self.body(inputs), inputs[:, :1] > 5
+        return output + rare * self.rare(inputs) if rare.any() else output
+
+
+def unused_parameters_and_sums():
+    def total(model, batch):
+        return F.cross_entropy(model(batch[0]), batch[1], reduction="sum") / 20
+
+    batches = classes(8)
+    batches[1][0][-1, 0] = 6
+    for way in WAYS:
+        check(Branching(), batches, optimizer=lambda p: torch.optim.SGD(p, 0.05, weight_decay=0.5), strategies=[way])
+        check(tower(1), batches, loss=total, strategies=[way])
+
+
+def with_other_strategies():
+    lossy = {"fidelity": "auto", "tolerance": 0.12, "optimizer": adamw}
+    for way in WAYS:
+        check(
+            Language(), tokens(10, 12), clip_norm=0.1, strategies=[way, Microbatch(2), "checkpointing", "chunked_loss"]
+        )
+        check(tower(2, 128), classes(16), strategies=[way, "half", "offload_optimizer"], **lossy)
+        check(tower(2, 128), classes(16), strategies=[way, "offload_weights", "state_8bit"], **lossy)
+
+
+def one_overflow_decision():
+    def steep(model, batch):
+        return default_loss(model, batch) * (1 if RANK else 40)
+
+    trainer = with_loss(steep)(tower(1), strategies=["shard_optimizer", Half(torch.float16)], quiet=True)
+    trainer.fit(own(classes(8, 8)))
+    assert 0 < trainer.state.skipped < 8
+    assert len(set(everyones((trainer.state.skipped, trainer.model[0].weight.sum().item())))) == 1
+
+
+def a_data_loader_is_dealt():
+    import torchmetrics
+
+    model, data = tower(1), TensorDataset(*classes(4 * SIZE * 2 + 3, 1)[0])
+    reference, ours = copy.deepcopy(model), copy.deepcopy(model)
+    plain_loop(reference, DataLoader(data, 4 * SIZE, shuffle=True), epochs=2)
+    seed(1 + RANK)
+    nn.init.normal_(ours[0].weight) if RANK else None
+    f1 = torchmetrics.F1Score("multiclass", num_classes=4, average="macro")
+    trainer = Trainer(ours, optimizer=sgd, fidelity="exact", metrics={"f1": f1}, quiet=True)
+    assert len(trainer.fit(DataLoader(data, 4, shuffle=True), epochs=2).losses) == 6
+    assert drift(ours, reference, model) < 1e-4
+    inputs, target = data.tensors
+    expected = {"loss": default_loss(reference, data.tensors).item()}
+    expected["f1"] = torchmetrics.functional.f1_score(
+        reference(inputs), target, "multiclass", num_classes=4, average="macro"
+    ).item()
+    for rows in (4, 100):
+        assert trainer.evaluate(DataLoader(data, rows)) == pytest.approx(expected, rel=1e-4)
+    assert len(trainer.fit(DataLoader(data, 4, sampler=DistributedSampler(data))).losses) == 3
+
+
+def eleven_bytes_a_parameter():
+    model, batches = flat(128, 12), values(8)
+    budget = 11 * sum(parameter.numel() for parameter in model.parameters())
+    _, result = check(model, batches, optimizer=adamw, budget=budget, tolerance=2e-3)
+    assert "shard_optimizer" in names(result)
+    assert max(result.peak_bytes_by_rank) <= budget
+    assert peak_of(lambda: Trainer(model, budget, fidelity="exact", quiet=True).fit(own(batches)), model)[0] <= budget
+    with pytest.raises(BudgetError, match="On rank") as refusal:
+        Trainer(model, budget, fidelity="exact", strategies=["ddp"]).fit(own(batches))
+    assert refusal.value.minimum_bytes > 16 / 11 * budget
+
+
+def one_plan_for_different_budgets():
+    _, result = check(tower(4), classes(400), budget=400_000 if RANK else None)
+    assert len(names(result)) > 1
+
+
+def out_of_memory_on_one_rank():
+    for way, where in (("ddp", "forward"), ("ddp", "backward"), ("shard_optimizer", "backward")):
+        fault = Fault(step=1, call=1)
+
+        def faulty(model, batch, fault=fault, where=where):
+            hidden = model[:2](batch[0])
+            if RANK == SIZE - 1:
+                fault.strike() if where == "forward" else hidden.register_hook(lambda _: fault.strike())
+            return F.cross_entropy(model[2:](hidden), batch[1])
+
+        check(tower(4, 32), classes(16), loss=faulty, strategies=[way], callbacks=[fault])
+        assert fault.struck == (RANK == SIZE - 1)
+
+
+def one_rank_stops_all():
+    class Stops(Trainer):
+        def on_step_end(self):
+            if RANK and self.state.step == 2:
+                self.ending()
+
+    trainer = Stops(tower(1), quiet=True)
+    trainer.ending = trainer.stop
+    assert len(trainer.fit(own(classes(8, 5))).losses) == 2
+    for ending, error in ((lambda: 1 / 0, Exception), (lambda: signal.raise_signal(signal.SIGTERM), SystemExit)):
+        trainer = Stops(tower(1), quiet=True, callbacks=[SaveCheckpoints(FOLDER / error.__name__)])
+        trainer.ending = ending
+        with pytest.raises(error, match=r"division by zero|143"):
+            trainer.fit(own(classes(8, 5)))
+    assert (FOLDER / "SystemExit" / "step-00000002").is_dir()
+
+
+def two_optimizers_take_turns():
+    from test_several_models import gan, gan_by_hand, players, reals
+
+    model, batches = players(), reals(8, 4)
+    trainer = gan(model, strategies=["shard_optimizer"], fidelity="exact", quiet=True)
+    trainer.fit(own(batches))
+    assert drift(trainer.model, gan_by_hand(copy.deepcopy(model), batches), model) < 1e-3
+
+
+def run_to(steps, folder, *, dropout=0.0, **fit):
+    seed(0)
+    model = tower(2, block=lambda width: Residual(width, nn.Dropout(dropout)))
+    loader = DataLoader(TensorDataset(*classes(40, 1)[0]), 8 // SIZE, shuffle=True)
+    seed(1 + RANK)
+    callbacks = [SaveCheckpoints(FOLDER / folder), EMA(0.5), LogJSONLines(FOLDER / f"{folder}.jsonl")]
+    strategies = ["shard_optimizer", *["half"] * bool(dropout)]
+    fidelity = "standard" if dropout else "exact"
+    trainer = Trainer(model, optimizer=adamw, fidelity=fidelity, strategies=strategies, callbacks=callbacks, quiet=True)
+    trainer.fit(loader, loader, steps=steps, **fit)
+    return trainer
+
+
+def checkpoints_in_shards():
+    whole = run_to(8, "whole", dropout=0.2)
+    run_to(3, "cut", dropout=0.2)
+    resumed = run_to(8, "cut", dropout=0.2, resume=FOLDER / "cut")
+    assert drift(resumed.model, whole.model, run_to(1, "first", dropout=0.2).model) <= 1e-2 * torch.cuda.is_available()
+    sizes = [path.stat().st_size for path in (FOLDER / "cut" / "step-00000008").glob("state*.safetensors")]
+    assert len(sizes) == SIZE
+    assert max(sizes) < 1.3 * min(sizes)
+    lines = [json.loads(line) for line in (FOLDER / "cut.jsonl").read_text().splitlines()]
+    assert [line["step"] for line in lines if "loss" in line] == [*range(1, 9)]
+
+
+def leave_a_checkpoint():
+    run_to(3, "moving")
+
+
+def go_on_from_it():
+    run_to(8, "elsewhere", resume=FOLDER / "moving").save(FOLDER / f"on-{SIZE}")
+
+
+def never_stop():
+    run_to(8, "alone").save(FOLDER / "whole")
+
+
+def a_rank_dies():
+    class Dies(Callback):
+        def on_step_end(self, trainer):
+            if RANK and trainer.state.step == 3:
+                os._exit(9) if os.environ["DEATH"] == "exit" else time.sleep(600)
+
+    Trainer(tower(1), callbacks=[SaveCheckpoints(FOLDER / "dying", 2), Dies()], quiet=True).fit(own(classes(8, 9)))
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    if os.environ.get("PRETEND_CARD"):
+        from conftest import pretend
+
+        pretend(pytest.MonkeyPatch())
+    for scenario in sys.argv[2:]:
+        seed(0)
+        globals()[scenario]()
+        print(f"rank {RANK} of {SIZE} passed {scenario}", flush=True)
