@@ -20,7 +20,7 @@ _FAR_BELOW = 16
 
 
 class CpuMeter(Meter):
-    def __init__(self, budget: int, held: Held, beside: Held) -> None:
+    def __init__(self, budget: int, held: Held, beside: Held = tuple) -> None:
         """What is `beside` the trainer's own tensors counts too."""
         self.budget = budget
         self.live = 0
