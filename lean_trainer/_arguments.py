@@ -48,8 +48,10 @@ def resolve_device(device: str | int | torch.device | None) -> torch.device:
         raise ValueError(
             f"device={device!r}, but torch sees {torch.cuda.device_count()} CUDA devices. Leave device= out."
         )
-    if chosen.index is None and (card := own_card()) is not None:
-        torch.cuda.set_device(card)  # Before any other call, each of which would leave a context on card 0.
+    if (card := own_card()) is not None:
+        picked = torch.cuda.is_initialized() and torch.cuda.current_device()  # Only the user moves it off card 0.
+        # Before any other call, each of which would leave a context on card 0.
+        torch.cuda.set_device(picked or card if chosen.index is None else chosen.index)
     return torch.device("cuda", torch.cuda.current_device() if chosen.index is None else chosen.index)
 
 

@@ -5,9 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 from lean_trainer._errors import BudgetError
+from lean_trainer._optim.groups import layers, parameters_of
 from lean_trainer._planning.plan import Plan
 from lean_trainer._planning.planner import Leaner, Planner, Wishes
 from lean_trainer._saving import records
+from lean_trainer.strategies._streaming import Streaming
 
 #: If no rank's plan suits all, each looks for one that needs this share of its memory, and so on.
 _LEANER, _ROUNDS = 0.8, 4
@@ -18,7 +20,7 @@ class Council(Planner):
 
     def plan(self, batches: Sequence[Any], wishes: Wishes) -> Plan:
         job = self._job
-        job.owners()
+        self._find_state()
         for attempt in range(_ROUNDS):
             own = self._proposal(batches, wishes)
             offers = job.world.gather("a plan", records.of_plan(own) if isinstance(own, Plan) else own)
@@ -37,11 +39,25 @@ class Council(Planner):
         )
 
     def confirm(self, batches: Sequence[Any], plan: Plan) -> Plan | None:
-        self._job.owners()
+        self._find_state()
+        return self._confirmed(batches, plan)
+
+    def _confirmed(self, batches: Sequence[Any], plan: Plan) -> Plan | None:
         return self._unanimous(batches, super().confirm(batches, plan) if batches else plan)
 
     def fits(self, batches: Sequence[Any], plan: Plan) -> bool:
         return self._unanimous(batches, plan if not batches or self._fits_here(batches, plan) else None) is not None
+
+    def _find_state(self) -> None:
+        """An optimizer that another trainer has sharded has each parameter's state on one rank only."""
+        job = self._job
+        parameters = parameters_of(job.optimizer())
+        states = [layer.state for layer in layers(job.optimizer())]
+        own = {at for at, p in enumerate(parameters) if p in job.unread or any(state.get(p) for state in states)}
+        held = job.world.gather("the optimizer's state", own)
+        job.owners()
+        if not job.sharded and (divided := set.union(*held) - set.intersection(*held)):
+            job.adopt_owners({parameters[at]: [at in each for each in held].index(True) for at in divided})
 
     def _proposal(self, batches: Sequence[Any], wishes: Wishes) -> Plan | BudgetError | None:
         try:
@@ -51,10 +67,10 @@ class Council(Planner):
 
     def _adopted(self, batches: Sequence[Any], offer: dict[str, Any], own: Plan | None) -> Plan | None:
         job, plan = self._job, records.plan_of(offer, self._job, self._rules)
-        if own is not None and plan == own:
+        if own is not None and plan == own and _fetched(plan) == _fetched(own):
             return self._unanimous(batches, replace(own, **records.conduct(offer)))
         return (
-            self.confirm(batches, replace(plan, _budget=job.meter.budget, _device=str(job.device)))
+            self._confirmed(batches, replace(plan, _budget=job.meter.budget, _device=str(job.device)))
             if plan
             else self._unanimous(batches, None)
         )
@@ -66,9 +82,15 @@ class Council(Planner):
         seen = (
             ([job.findings.arrival.get(p) for p in parameters], records.of_findings(job.findings)) if batches else None
         )
-        votes = job.world.gather("a vote on a plan", (plan is not None, seen))
-        order, findings = next(seen for _, seen in votes if seen)
+        votes = job.world.gather("a vote on a plan", (plan is not None, seen, job.findings.compiles_by_shape))
+        order, findings = next(seen for _, seen, _ in votes if seen)
+        job.findings.compiles_by_shape = any(compiles for _, _, compiles in votes)
         job.findings.arrival = {p: rank for p, rank in zip(parameters, order, strict=True) if rank is not None}
         if not batches:
             records.restore_findings(job.findings, findings)
-        return plan if all(vote for vote, _ in votes) else None
+        return plan if all(vote for vote, _, _ in votes) else None
+
+
+def _fetched(plan: Plan) -> list[frozenset[str]]:
+    """Two plans that read alike may still differ in a few weights."""
+    return [strategy._names for strategy in plan.strategies if isinstance(strategy, Streaming)]

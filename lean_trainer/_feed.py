@@ -80,12 +80,16 @@ class Feed:
 
     def tell_epoch(self) -> None:
         """Without this, a `DistributedSampler` would shuffle every epoch alike."""
-        if self._job.world.size > 1 and (sampler := own_sampler(self._loader)) is not None:
+        if self._job.world.size > 1 and hasattr(sampler := own_sampler(self._loader), "set_epoch"):
             sampler.set_epoch(self._job.state.epoch)
 
     def start_epoch(self) -> None:
         self._open()
         self._ahead = self._fetch()
+        if self._job.world.size > 1 and (longest := self._longest_length()) != self._longest:
+            self._longest = longest  # A stream has turned out to be each rank's own.
+            if self._epochs == 1:
+                self.total, self.total_epochs = _totals(longest, self._accumulate, self._epochs_left, self._steps, 0)
         empty = not any(self._job.world.gather("an epoch's first batch", len(self._ahead)))
         if empty and self._epochs == 1:
             raise ValueError(

@@ -26,7 +26,7 @@ from lean_trainer.strategies.base import Setup, Strategy
 @contextmanager
 def applied(job: Job, strategies: Iterable[Strategy], *, trial: bool, evaluating: bool = False) -> Iterator[Setup]:
     """The one place where strategies are applied, and so the owner of their order."""
-    setup = Setup(job.model, job.device, trial, job.findings, job.weights, _evaluating=evaluating)
+    setup = Setup(job.model, job.device, trial, job.findings, job.weights, job.courier, _evaluating=evaluating)
     with ExitStack() as stack:
         for strategy in sorted(strategies, key=lambda strategy: strategy.order):
             stack.enter_context(strategy.apply(setup))
@@ -49,7 +49,7 @@ def working_dtypes(job: Job, setup: Setup) -> dict[Tensor, torch.dtype]:
 def arrange(job: Job, setup: Setup) -> dict[Tensor, torch.dtype]:
     """Puts the weights in place for passes without an update."""
     dtypes = working_dtypes(job, setup)
-    job.weights.arrange(job.device, dtypes, away=setup._keeping.away)
+    job.weights.arrange(job.device, dtypes, away=setup._keeping.absent)
     return dtypes
 
 

@@ -26,6 +26,7 @@ from lean_trainer._optim.masters import SIXTEEN_BITS
 from lean_trainer._optim.scale import LossScale
 from lean_trainer._optim.team import Team, members_of
 from lean_trainer._optim.weights import HOST, Weights
+from lean_trainer._ranks.courier import Courier
 from lean_trainer._ranks.owners import Owners
 from lean_trainer._ranks.world import World
 from lean_trainer._state import State
@@ -110,6 +111,9 @@ class Job:
         #: Whether this rank has dropped the state of the parameters that it does not own.
         self.sharded = False
         self.weights = Weights(roots)
+        self.courier = Courier(world, self.weights, device, self.owners)
+        #: Whether the ranks have been given the same weights.
+        self.levelled = False
         self.guests = Guests(roots, self.weights, device)
         self.state = State()
         #: Tells this run's checkpoints from those of others. A resumed run takes its checkpoint's.
@@ -289,7 +293,11 @@ class Job:
         return [parameter for parameter in parameters_of(self.optimizer()) if parameter.requires_grad]
 
     def owners(self) -> Mapping[Tensor, int]:
-        return self._owners.of(self.trainable())
+        return self._owners.of(self.trainable(), self.weights.parameters())
+
+    def adopt_owners(self, owners: Mapping[Tensor, int]) -> None:
+        self._owners.adopt(owners)
+        self.sharded = True
 
     def owned(self, parameters: Sequence[Tensor]) -> list[Tensor]:
         owners = self.owners()

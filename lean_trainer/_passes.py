@@ -31,8 +31,9 @@ class Passes:
         self.forward = Forward(job, setup)
         self._parameters = job.trainable()
         self.far = FarGradients(setup._keeping.away.intersection(self._parameters))
-        sharded = setup._keeping.sharded
-        self.exchange = Exchange(job, self.far, sharded=sharded, trial=setup.trial) if setup._spread else None
+        self.exchange = Exchange(job, self.far, setup._keeping, trial=setup.trial) if setup._spread else None
+        #: Over several passes, a card sums on the host what it will send to other ranks.
+        self._outbound = setup._keeping.elsewhere.intersection(self._parameters) if link.is_remote(job.device) else ()
         self.audit: Audit | None = None
         #: A trial needs only the first few pieces of a batch to reach its peak.
         self.most_pieces: int | None = None
@@ -55,13 +56,18 @@ class Passes:
         job, exchange = self._job, self.exchange
         groups = [job.cutter.split(batch, self._pieces(batch)) for batch in batches]
         passes = sum(map(len, groups))
-        quiet = passes > 1 and link.is_remote(job.device) and not (job.findings.reads_counts or exchange)
-        # Among ranks, even a single pass is one of several.
-        tally = (QuietTally if quiet else Tally)(max(passes, 2 * bool(exchange)), job.findings.weighting)
+        quiet = passes > 1 and link.is_remote(job.device) and not job.findings.reads_counts
+        weighting = job.findings.weighting
+        if exchange:  # Among ranks, even a single pass is one of several.
+            tally = Tally(max(passes, 2), weighting, keeps_terms=passes == 1)
+        else:
+            tally = (QuietTally if quiet else Tally)(passes, weighting)
         wide = max(passes, max(map(len, groups), default=0) * job.accumulate) >= WIDE_SUM_PASSES
         self.forward.scale = scale
         with (
-            self.far.gathering(wide=wide or (job.before_update is not None and scale != 1)),
+            self.far.gathering(
+                wide=wide or (job.before_update is not None and scale != 1), also=self._outbound if passes > 1 else ()
+            ),
             exchange.step(tally) if exchange else nullcontext(),
         ):
             for pieces in groups:

@@ -38,7 +38,7 @@ def prepared(job: Job, strategies: Iterable[Strategy], *, grain: int, trial: boo
         # A trial leaves the master bits on the host and as wide as they are, since it must lose none.
         near = () if trial else set(layout.parameters) - layout.offloaded
         job.weights.arrange(
-            job.device, dtypes, near=near, away=keeping.away, compensated=None if trial else keeping.compensated
+            job.device, dtypes, near=near, away=keeping.absent, compensated=None if trial else keeping.compensated
         )
         with job.meter.committed():
             for parameter, state in () if trial else job.arriving_state():

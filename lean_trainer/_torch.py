@@ -26,6 +26,10 @@ def unobserved() -> AbstractContextManager[Any]:
     return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext()
 
 
+def rendezvous_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
 def without_function_modes() -> AbstractContextManager[Any]:
     return torch._C.DisableTorchFunction()
 

@@ -145,6 +145,15 @@ class Trainer:
         return self.__job.device
 
     @property
+    def rank(self) -> int:
+        """This process's number among `ranks`, from 0."""
+        return self.__job.world.rank
+
+    @property
+    def ranks(self) -> int:
+        return self.__job.world.size
+
+    @property
     def optimizer(self) -> Any:
         """The optimizer, or a mapping from names to several."""
         optimizer = self.__job.optimizer()
@@ -191,7 +200,7 @@ class Trainer:
         job, interrupts = self.__job, Interrupts()
         job.state = self.state
         validation = None if val_loader is None else Validation(val_loader, val_every, self.__evaluator.evaluate)
-        with interrupts.held_back(), job.world.together():
+        with interrupts.held_back(), job.world.together(job.courier.serve):
             with resuming(job, resume) as checkpoint, session(job, training=True):
                 done, position = (self.state, checkpoint["data"]) if checkpoint else (State(), None)
                 feed = Feed(job, loader, epochs and epochs - done.epoch, steps and steps - done.step, position)
@@ -221,15 +230,13 @@ class Trainer:
         """Writes the model with its `save_pretrained` if it has one, and as `model.safetensors` otherwise."""
         path, job = _checks.as_path("The folder", folder), self.__job
         job.release()
-        if not job.world.leads:
-            return
         with ExitStack() as stack:
             if self.__run is not None:
                 stack.enter_context(self.__borrowed())
-                if not job.weights.is_as_arrived():
+                if job.world.leads and not job.weights.is_as_arrived():
                     with job.meter.watch(enforce=False):
                         job.weights.hand_back(HOST)
-            export(self.model, path)
+            job.world.leave_to_leader(f"save after update {job.updates}", lambda: export(self.model, path))
 
     def verify(self, batch: Any) -> Verification:
         """Compares the plan's loss, gradients and buffers with the plain step's, and prints the differences.

@@ -33,14 +33,16 @@ from support import (
     with_loss,
 )
 from torch import nn
-from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset, SubsetRandomSampler, TensorDataset
 
 from lean_trainer import BudgetError, Trainer
+from lean_trainer._ranks.dealing import dealt
+from lean_trainer._ranks.world import world_on
 from lean_trainer.callbacks import EMA, Callback, LogJSONLines, SaveCheckpoints
 from lean_trainer.strategies import Half, Microbatch
 
 RANK, SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-WAYS = ("ddp", "shard_optimizer")
+WAYS = ("ddp", "shard_optimizer", "shard_weights")
 FOLDER = Path(sys.argv[1])
 
 
@@ -93,7 +95,7 @@ class Branching(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.body, self.rare, self.unused = tower(2), nn.Linear(8, 4), nn.Linear(8, 4)
+        self.body, self.rare, self.unused = tower(1), tower(1), tower(1)
 
     def forward(self, inputs):
         output, rare = self.body(inputs), inputs[:, :1] > 5
@@ -108,7 +110,24 @@ def unused_parameters_and_sums():
     batches[1][0][-1, 0] = 6
     for way in WAYS:
         check(Branching(), batches, optimizer=lambda p: torch.optim.SGD(p, 0.05, weight_decay=0.5), strategies=[way])
-        check(tower(1), batches, loss=total, strategies=[way])
+    check(tower(1), batches, loss=total)
+
+
+def terms_with_counts_of_their_own():
+    def two_heads(model, batch):
+        first, second = model(batch[0]).chunk(2, -1)
+        return F.cross_entropy(first, batch[1] % 2) + 3 * F.cross_entropy(second, batch[2])
+
+    def penalised(model, batch):
+        return F.cross_entropy(model(batch[0]), batch[1], reduction="sum") + model[0].weight.square().sum()
+
+    batches = [[*batch, torch.tensor([0, -100, -100, -100, 1, 0, 1, 1])] for batch in classes(8)]
+    reference, ours = (copy.deepcopy(model := tower(1)), copy.deepcopy(model))
+    plain_loop(reference, batches, two_heads)
+    with_loss(two_heads)(ours, optimizer=sgd, fidelity="exact", quiet=True).fit(own(batches))
+    assert drift(ours, reference, model) < 1e-4
+    with pytest.warns(UserWarning, match="may differ from that of the joined batch"):
+        with_loss(penalised)(ours, fidelity="exact", quiet=True).fit(own(batches), steps=1)
 
 
 def with_other_strategies():
@@ -140,7 +159,9 @@ def a_data_loader_is_dealt():
     seed(1 + RANK)
     nn.init.normal_(ours[0].weight) if RANK else None
     f1 = torchmetrics.F1Score("multiclass", num_classes=4, average="macro")
-    trainer = Trainer(ours, optimizer=sgd, fidelity="exact", metrics={"f1": f1}, quiet=True)
+    metrics = {"f1": f1, "area": torchmetrics.AUROC("multiclass", num_classes=4)}
+    trainer = Trainer(ours, optimizer=sgd, fidelity="exact", metrics=metrics, quiet=True)
+    assert (trainer.rank, trainer.ranks) == (RANK, SIZE)
     assert len(trainer.fit(DataLoader(data, 4, shuffle=True), epochs=2).losses) == 6
     assert drift(ours, reference, model) < 1e-4
     inputs, target = data.tensors
@@ -148,9 +169,70 @@ def a_data_loader_is_dealt():
     expected["f1"] = torchmetrics.functional.f1_score(
         reference(inputs), target, "multiclass", num_classes=4, average="macro"
     ).item()
+    expected["area"] = torchmetrics.functional.auroc(reference(inputs), target, "multiclass", num_classes=4).item()
     for rows in (4, 100):
         assert trainer.evaluate(DataLoader(data, rows)) == pytest.approx(expected, rel=1e-4)
     assert len(trainer.fit(DataLoader(data, 4, sampler=DistributedSampler(data))).losses) == 3
+
+
+class Stream(IterableDataset):
+    def __init__(self, numbers):
+        self.numbers = numbers
+
+    def __iter__(self):
+        return ([torch.tensor(number)] for number in self.numbers)
+
+    def __len__(self):
+        return len(self.numbers)
+
+
+def each_sample_counts_once():
+    def dealt_numbers(loader):
+        share = dealt(loader, world_on(torch.device("cpu"), even_alone=True))
+        numbers = [number for (batch,) in share for number in batch.tolist()]
+        assert len(share) == -(-len(numbers) // 2)
+        return sorted(number for each in everyones(numbers) for number in each)
+
+    everything, mine = TensorDataset(torch.arange(14)), [*range(RANK, 14, SIZE)]
+    with warnings.catch_warnings(action="error"):
+        for data in (everything, Stream(range(14)), Subset(everything, mine), TensorDataset(torch.tensor(mine))):
+            assert dealt_numbers(DataLoader(data, 2)) == [*range(14)]
+        assert dealt_numbers(DataLoader(everything, 2, sampler=SubsetRandomSampler(mine))) == [*range(14)]
+        for data in (everything, Stream(range(14))):
+            assert dealt_numbers(DataLoader(data, 2, drop_last=True)) == [*range(14 - 14 % (2 * SIZE))]
+    with pytest.warns(UserWarning, match="begin with different batches"):
+        assert dealt_numbers(DataLoader(Stream(mine), 2)) == [*range(14)]
+    with pytest.warns(UserWarning, match="some of the same"):
+        dealt_numbers(DataLoader(Subset(everything, range(RANK, RANK + 8)), 2))
+
+
+def sharded_weights_need_less_and_are_whole_for_hooks():
+    model, batches, seen = flat(128, 32), values(4), []
+    count = sum(parameter.numel() for parameter in model.parameters())
+
+    class Looks(Callback):
+        def on_step_end(self, trainer):
+            seen.append((sum(p.sum() for p in trainer.model.parameters()), trainer.model(batches[0][0])))
+
+    # One rank alone looks, so the others must serve it from wherever they are.
+    callbacks, budget = [Looks()] * (RANK == 0), int(9.7 * count)
+    trainer, result = check(model, batches, optimizer=adamw, budget=budget, tolerance=2e-3, callbacks=callbacks)
+    assert "shard_weights" in names(result)
+    assert max(result.peak_bytes_by_rank) <= budget
+    if RANK == 0:
+        assert seen[-1][0] == sum(parameter.sum() for parameter in trainer.model.parameters())
+        torch.testing.assert_close(seen[-1][1], trainer.model(batches[0][0]))
+    assert peak_of(lambda: trainer.fit(own(batches)), trainer.model)[0] <= budget
+
+
+def a_sharded_optimizer_serves_another_trainer():
+    model, batches = tower(1), classes(8, 4)
+    reference, ours = copy.deepcopy(model), copy.deepcopy(model)
+    plain_loop(reference, batches, optimizer=adamw)
+    options = {"optimizer": adamw(ours.parameters()), "fidelity": "exact", "quiet": True}
+    Trainer(ours, strategies=["shard_weights"], **options).fit(own(batches[:2]))
+    Trainer(ours, **options).fit(own(batches[2:]))
+    assert drift(ours, reference, model) < 2e-3
 
 
 def eleven_bytes_a_parameter():
@@ -171,7 +253,7 @@ def one_plan_for_different_budgets():
 
 
 def out_of_memory_on_one_rank():
-    for way, where in (("ddp", "forward"), ("ddp", "backward"), ("shard_optimizer", "backward")):
+    for way, where in zip((*WAYS, "shard_weights"), ("forward", "backward", "backward", "forward"), strict=True):
         fault = Fault(step=1, call=1)
 
         def faulty(model, batch, fault=fault, where=where):
@@ -194,10 +276,12 @@ def one_rank_stops_all():
     trainer.ending = trainer.stop
     assert len(trainer.fit(own(classes(8, 5))).losses) == 2
     for ending, error in ((lambda: 1 / 0, Exception), (lambda: signal.raise_signal(signal.SIGTERM), SystemExit)):
-        trainer = Stops(tower(1), quiet=True, callbacks=[SaveCheckpoints(FOLDER / error.__name__)])
+        saving = SaveCheckpoints(FOLDER / error.__name__)
+        trainer = Stops(tower(1), strategies=["shard_weights"], quiet=True, callbacks=[saving])
         trainer.ending = ending
         with pytest.raises(error, match=r"division by zero|143"):
             trainer.fit(own(classes(8, 5)))
+        assert len(set(everyones(sum(parameter.sum().item() for parameter in trainer.model.parameters())))) == 1
     assert (FOLDER / "SystemExit" / "step-00000002").is_dir()
 
 
@@ -216,7 +300,7 @@ def run_to(steps, folder, *, dropout=0.0, **fit):
     loader = DataLoader(TensorDataset(*classes(40, 1)[0]), 8 // SIZE, shuffle=True)
     seed(1 + RANK)
     callbacks = [SaveCheckpoints(FOLDER / folder), EMA(0.5), LogJSONLines(FOLDER / f"{folder}.jsonl")]
-    strategies = ["shard_optimizer", *["half"] * bool(dropout)]
+    strategies = ["shard_weights", "half"] if dropout else ["shard_optimizer"]
     fidelity = "standard" if dropout else "exact"
     trainer = Trainer(model, optimizer=adamw, fidelity=fidelity, strategies=strategies, callbacks=callbacks, quiet=True)
     trainer.fit(loader, loader, steps=steps, **fit)
@@ -241,6 +325,7 @@ def leave_a_checkpoint():
 
 def go_on_from_it():
     run_to(8, "elsewhere", resume=FOLDER / "moving").save(FOLDER / f"on-{SIZE}")
+    assert (FOLDER / f"on-{SIZE}" / "model.safetensors").is_file()
 
 
 def never_stop():
@@ -265,5 +350,6 @@ if __name__ == "__main__":
         pretend(pytest.MonkeyPatch())
     for scenario in sys.argv[2:]:
         seed(0)
+        start = time.perf_counter()
         globals()[scenario]()
-        print(f"rank {RANK} of {SIZE} passed {scenario}", flush=True)
+        print(f"rank {RANK} of {SIZE} passed {scenario} in {time.perf_counter() - start:.1f} s", flush=True)

@@ -13,7 +13,7 @@ from lean_trainer._costs.clock import Clock
 from lean_trainer._costs.machine import Machine
 from lean_trainer._costs.profile import Profile
 from lean_trainer._costs.trace import Call, Trace
-from lean_trainer._costs.traffic import Traffic
+from lean_trainer._costs.traffic import Shards, Traffic
 from lean_trainer._costs.update import Update
 from lean_trainer._job import Job, Replacement
 from lean_trainer._memory import host, link
@@ -55,6 +55,7 @@ class Basis:
         self._updates: dict[object, Update] = {}
         self._facts: dict[Replacement | None, OptimizerFacts] = {}
         self._named: dict[frozenset[str], frozenset[Tensor]] = {}
+        self._shards: dict[object, Shards] = {}
         self._order = job.update_order()
         trainable = set(self._order)
         changed = [p for p, dtype in self.dtypes.items() if dtype is not job.weights.arrived_dtype(p)]
@@ -103,6 +104,12 @@ class Basis:
             layout = Layout(order, facts, self.dtypes, self.job.device, grain=grain, keeping=keeping)
             self._updates[key] = Update.of(layout, self.machine)
         return self._updates[key]
+
+    def shards(self, keeping: Keeping) -> Shards:
+        key = keeping.fetched, keeping.away
+        if key not in self._shards:
+            self._shards[key] = Shards.of(self.job, keeping.fetched - keeping.away, self.dtypes)
+        return self._shards[key]
 
     def facts(self, replacement: Replacement | None) -> OptimizerFacts:
         if replacement not in self._facts:

@@ -7,6 +7,7 @@ from lean_trainer._costs.clock import Times
 from lean_trainer._costs.profile import Block, Gradients, Parking
 from lean_trainer._costs.update import Update
 from lean_trainer._job import Replacement
+from lean_trainer._memory import link
 from lean_trainer._optim.layout import Keeping
 
 #: From this many passes on, 16-bit gradients are summed in fp32, or the later ones would round away.
@@ -65,7 +66,22 @@ class Cost:
         if not self._spread:
             return own
         on_host = self._keeping.sharded and not self._basis.machine.asynchronous
+        shards = self._basis.shards(self._keeping)
+        # The CPU holds the whole model while it plans, and whenever a hook looks.
+        own += shards.buffer_bytes - shards.elsewhere * link.is_remote(self._basis.job.device)
         return own + self._basis.traffic.buffer_bytes + on_host * self._basis.traffic.other_masters
+
+    def _kept_gradients(self) -> float:
+        """The share of the gradients that the device holds when the passes end."""
+        basis, total = self._basis, max(1, self._basis.profile.gradient_bytes)
+        near = 1 - self._update().away_trained / total
+        if not self._keeping.sharded:
+            return near
+        shards, remote = basis.shards(self._keeping), link.is_remote(basis.job.device)
+        if self._passes() > 1:
+            return max(0, near - remote * shards.elsewhere_trained / total)
+        # The others' gradients leave as they come. On the CPU, its own take the place of the others' weights.
+        return max(0, near * basis.traffic.share - (not remote) * shards.elsewhere / total)
 
     def _floor_bytes(self) -> int:
         """The least that the plan takes even between steps."""
@@ -77,18 +93,21 @@ class Cost:
     def _bytes(self) -> int:
         basis, update, passes = self._basis, self._update(), self._passes()
         gradients: Gradients = "freed" if self._in_backward else "present" if passes > 1 else "arriving"
-        near = 1 - update.away_trained / max(1, basis.profile.gradient_bytes)
-        if self._keeping.sharded and passes == 1:  # The others' gradients leave as they come.
-            near *= basis.traffic.share
+        near = self._kept_gradients()
         peaks = basis.profile.peaks(self._recomputed, self._pieces()[1], gradients, self._parked, near)
         factor = self.activation_factor * (_POOL_FACTOR if "replayed" in basis.mode else 1)
         forward, backward = factor * peaks[0] + update.away_largest, factor * peaks[1] + 2 * update.window
+        after_backward = update.after_backward
+        if self._keeping.fetched:
+            shards = basis.shards(self._keeping)
+            forward, backward = forward + shards.largest, backward + shards.largest
+            after_backward -= shards.elsewhere * (passes == 1 and not link.is_remote(basis.job.device))
         # A region's gradients come all at once, and a graph's pass through two more buffers.
         backward += basis.region_gradient_bytes * ((self._in_backward or passes > 1) + 2 * ("replayed" in basis.mode))
         if self._in_backward:
             passing = max(forward, backward + update.in_backward)
         else:
-            passing = max(forward, backward, update.after_backward)
+            passing = max(forward, backward, after_backward)
             passing += near * basis.narrow_gradient_bytes * (passes >= WIDE_SUM_PASSES)
         passing += basis.dock_bytes * self._pieces()[1]
         passing += passing * basis.job.meter.waste + basis.job.meter.waste_bytes
@@ -148,7 +167,12 @@ class Cost:
             total += _together(machine.overlap(device, host - lead), streamed / machine.link)
         if self._spread and updating:  # Gradients travel beside the last backward pass, and new weights alone.
             alone = basis.traffic.seconds * self._keeping.sharded * _SHARDED_TRAFFIC
-            total += _together(backward, basis.traffic.seconds - alone) - backward + alone
+            shards = basis.shards(self._keeping)
+            total += _together(backward, basis.traffic.seconds - alone + shards.seconds) - backward
+            total += alone * (1 - shards.share) + _together(forward, shards.seconds) - forward
+            both = forward + backward
+            total += (passes - 1) * (_together(both, 2 * shards.seconds) - both)
+            total += (passes > 1) * 2 * passes * shards.elsewhere_trained / machine.one_way * machine.asynchronous
         total += _DRAG * (streamed + copied) / machine.link
         return total * self.time_factor * machine.slowdown(basis.compute_dtype)
 

@@ -1,14 +1,16 @@
 """What training on several ranks adds to a step, in bytes and in time."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from lean_trainer._costs.update import fetch_window
 from lean_trainer._job import Job
 from lean_trainer._optim.masters import SIXTEEN_BITS, master_dtype
 from lean_trainer._ranks.buckets import BUFFERS, buckets_of, buffer_bytes
+from lean_trainer._ranks.courier import spare_bytes
 
 
 @dataclass(frozen=True)
@@ -30,4 +32,42 @@ class Traffic:
             len(buckets) * job.world.latency + total / job.world.bandwidth,
             sum(p.numel() for p in own) / max(1, sum(p.numel() for p in parameters)),
             sum(p.numel() * master_dtype(dtypes[p]).itemsize for p in others),
+        )
+
+
+def request_window(sizes: Iterable[int]) -> int:
+    """How many bytes of weights may be on their way from other ranks. Half of it is asked for at a time."""
+    return 2 * fetch_window(sizes)
+
+
+@dataclass(frozen=True)
+class Shards:
+    """The weights that come from their owners for each use."""
+
+    #: The bytes that other ranks own, and those among them that train.
+    elsewhere: int
+    elsewhere_trained: int
+    largest: int
+    #: What is fetched ahead, and the courier's own memory.
+    buffer_bytes: int
+    #: The time to fetch each once, and their share of what trains.
+    seconds: float
+    share: float
+
+    @classmethod
+    def of(cls, job: Job, parameters: Collection[Tensor], dtypes: Mapping[Tensor, torch.dtype]) -> "Shards":
+        if not parameters:
+            return cls(0, 0, 0, 0, 0.0, 0.0)
+        sizes = {parameter: parameter.numel() * dtypes[parameter].itemsize for parameter in parameters}
+        others, window, total = job.courier.of_others(parameters), request_window(sizes.values()), sum(sizes.values())
+        requests = min(len(sizes), 2 * total / window)
+        trained = sum(parameter.numel() for parameter in job.trainable())
+        return cls(
+            sum(sizes[parameter] for parameter in others),
+            sum(sizes[parameter] for parameter in others if parameter.requires_grad),
+            max(sizes.values()),
+            window + spare_bytes(parameters, job.device),
+            # A broadcast moves half of what a sum on all ranks does.
+            (len(sizes) + 2 * requests) * job.world.latency + total / job.world.bandwidth / 2,
+            sum(parameter.numel() for parameter in parameters if parameter.requires_grad) / max(1, trained),
         )

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -147,17 +148,28 @@ class Figures(Task):
 
 def _computed(metric: Any, world: World) -> Any:
     """On the host, since one that has kept every row needs much memory. torchmetrics joins the ranks' states itself."""
-    members: list[Any] = (
-        [m for m in metric.cpu().modules() if hasattr(m, "process_group")] if isinstance(metric, nn.Module) else []
-    )
-    groups = [member.process_group for member in members]
+    modules = metric.cpu().modules() if isinstance(metric, nn.Module) else ()
+    members: list[Any] = [module for module in modules if hasattr(module, "dist_sync_fn")]
+    if world.size > 1 and not members:
+        warnings.warn(
+            f"{type(metric).__name__} has seen only rank 0's share of the data. Use a torchmetrics object, or a "
+            "function of the output and the target.",
+            stacklevel=2,
+        )
+
+    def everyones(state: Tensor, group: Any = None) -> list[Tensor]:
+        """A rank without a batch has an empty state, whose dtype may differ."""
+        states = world.gather("a metric's state", state)
+        return [each for each in states if each.numel()] or states[:1]
+
+    own = [member.dist_sync_fn for member in members]
     try:
-        for member, own in zip(members, groups, strict=True):
-            member.process_group = world.messages or own
+        for member, function in zip(members, own, strict=True):
+            member.dist_sync_fn = everyones if world.joined else function
         return metric.compute()
     finally:
-        for member, own in zip(members, groups, strict=True):
-            member.process_group = own
+        for member, function in zip(members, own, strict=True):
+            member.dist_sync_fn = function
 
 
 def _plain(value: Any) -> Any:

@@ -1,5 +1,6 @@
 """Adds the losses of several batches or pieces up to the loss of their union."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -56,6 +57,10 @@ class Sums:
     count: float
     is_sum: bool
     figures: dict[str | None, tuple[float, float]]
+    passes: int
+    #: The count of each term that has one that grows, and whether sums had to be taken for what they may not be.
+    terms: tuple[float, ...]
+    unclear: bool
 
 
 class Tally:
@@ -65,7 +70,7 @@ class Tally:
     `correction` then rescales the summed gradient once.
     """
 
-    def __init__(self, passes: int, weighting: Weighting | None) -> None:
+    def __init__(self, passes: int, weighting: Weighting | None, *, keeps_terms: bool = False) -> None:
         self._passes = passes
         self._weighting = weighting
         self._entries: list[_Entry] = []
@@ -76,6 +81,16 @@ class Tally:
         self.consistent = True
         #: The count of the last pass that was added.
         self.count = 1.0
+        self._added = 0
+        self._term_counts: list[float] = []
+        self._unclear = False
+        self._keeps_terms = keeps_terms
+        self._terms: list[Term] = []
+
+    def take_terms(self) -> list[Term]:
+        """The last pass's growing terms, which hold its graph."""
+        terms, self._terms = self._terms, []
+        return terms
 
     def next_batch(self) -> None:
         self._shape = None
@@ -86,6 +101,7 @@ class Tally:
             self._entries.append(_Entry(loss.value.detach(), loss.metrics, 1.0))
             return 1.0
         value = loss.value.item()  # Waits for the device.
+        self._added += 1
         count = (
             float(loss.weight)
             if loss.weight is not None
@@ -108,9 +124,12 @@ class Tally:
             return rows()
         else:
             growing = tuple(term.averaged or term.divided for term in terms)
+            self._unclear |= len(terms) > 1 and not any(growing)
             if not any(growing) and any(term.factor != 1 for term in terms):
                 return rows()  # `sum * (1 / rows)` is a mean for all that can be seen.
         counts = [term.count for term, grows in zip(terms, growing, strict=True) if grows]
+        self._term_counts = list(map(sum, itertools.zip_longest(self._term_counts, counts, fillvalue=0)))
+        self._terms = list(itertools.compress(terms, growing)) if self._keeps_terms else []
         self.is_sum = not counts
         lead = counts[0] if counts else rows()
         # `mask.sum().clamp(min=1)` and `mask.sum() + eps` both stand for an empty mask.
@@ -148,7 +167,7 @@ class Tally:
         counts = {name: sum(e.count for e in entries if name is None or name in e.metrics) for name in means}
         sums = {name: (float(means[name]) * count, count) for name, count in counts.items() if count}
         loss = {None: (float(means[None]), 1.0)} if self.is_sum and entries else {}
-        return Sums(counts[None], self.is_sum, sums | loss)
+        return Sums(counts[None], self.is_sum, sums | loss, self._added, tuple(self._term_counts), self._unclear)
 
     @staticmethod
     def joined(tallies: Sequence[Sums]) -> dict[str | None, float]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
@@ -37,6 +37,8 @@ class Term:
     #: Whether the reduction itself is a mean, and whether the user's code divides its result.
     averaged: bool
     divided: bool
+    #: The reduction in the graph.
+    node: Any = field(default=None, compare=False, repr=False)
 
 
 class _Unrecognised(Exception):
@@ -82,7 +84,7 @@ def _walk(node: Any, count: float, factor: float, divided: bool, depth: int, num
     if reduced is not None:
         size, own = reduced
         if not (len(live) == 1 and _kind(live[0]) == "Stack" and _holds_scalars(live[0], size)):
-            return [Term(count * (1 if own is None else own), factor, size, own is not None, divided)]
+            return [Term(count * (1 if own is None else own), factor, size, own is not None, divided, node)]
         live = [child for child, _ in live[0].next_functions if child is not None]
         factor = factor / (own or 1)
     elif kind == "Mul" and len(live) == 1:

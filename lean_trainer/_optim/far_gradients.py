@@ -24,10 +24,10 @@ class FarGradients:
         self._homes: dict[Tensor, Tensor] = {}
         self._wide = False
 
-    def gathering(self, *, wide: bool) -> AbstractContextManager[None]:
+    def gathering(self, *, wide: bool, also: Iterable[Tensor] = ()) -> AbstractContextManager[None]:
         """`wide` keeps the sums in fp32."""
         self.sums, self.norms, self._wide = {}, {}, wide
-        return on_gradient(self._parameters, self._add)
+        return on_gradient([*self._parameters, *also], self._add)
 
     def blank(self, parameter: Tensor) -> Tensor:
         """Gives a parameter a gradient of zeros, where its gradient belongs."""

@@ -41,6 +41,14 @@ class Keeping:
     compensated: bool = False
     #: Whether each rank updates only the parameters that it owns.
     sharded: bool = False
+    #: The weights that come from their owners for each use, and those among them that other ranks own.
+    fetched: frozenset[Tensor] = frozenset()
+    elsewhere: frozenset[Tensor] = frozenset()
+
+    @property
+    def absent(self) -> frozenset[Tensor]:
+        """The weights that the device does not hold."""
+        return self.away | self.elsewhere
 
 
 @dataclass(frozen=True, eq=False)

@@ -22,6 +22,8 @@ def slices(tensor: Tensor, device: torch.device = HOST) -> list[slice | None]:
 
 
 def _stored(weights: Weights, tensor: Tensor) -> tuple[Tensor, Tensor | None]:
+    if tensor in weights.stale:
+        weights.make_whole()
     weight, master = weights.away.get(tensor, tensor.data), weights.masters.get(tensor)
     usable = master is not None and master.shape == weight.shape and weight.dtype in SIXTEEN_BITS
     return weight, master if usable else None

@@ -1,6 +1,6 @@
 """Where the model's tensors are and in what format, and how to give them back as they came."""
 
-from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -53,6 +53,43 @@ class Weights:
         self.concealed = False
         #: Those that have had compensated updates.
         self._coarse: set[Tensor] = set()
+        #: The weights that are away and whose values only another rank has, and what brings those.
+        self.stale: set[Tensor] = set()
+        self._refresh: Callable[[Collection[Tensor]], None] | None = None
+
+    def let_go(
+        self, parameters: Iterable[Tensor], refresh: Callable[[Collection[Tensor]], None], *, frees: bool
+    ) -> None:
+        """Call it while they are concealed."""
+        if self._refresh is None:
+            self.stale, self._refresh = set(parameters), refresh
+            for parameter in self.stale if frees else ():
+                self.away[parameter] = self._stand_ins[parameter]
+                if parameter in self.masters:
+                    self.masters[parameter] = self.masters[parameter].new_zeros(()).expand(parameter.shape)
+
+    def make_whole(self) -> None:
+        if self._refresh is None:
+            return
+        stale, refresh = self.stale, self._refresh
+        for parameter in stale:
+            if self.away[parameter] is self._stand_ins[parameter]:
+                self.away[parameter] = self.away[parameter].contiguous()
+                parameter.data = parameter.data if self.concealed else self.away[parameter]
+                if parameter in self.masters:
+                    self.masters[parameter] = self.masters[parameter].contiguous()
+        self.stale, self._refresh = set(), None
+        try:
+            refresh(stale)
+        except BaseException:
+            self.stale, self._refresh = stale, refresh
+            raise
+
+    def give_up_stale(self) -> None:
+        """An old value beside the new ones would look like a trained model."""
+        for parameter in self.stale:
+            self.away[parameter].fill_(torch.nan)
+        self.stale, self._refresh = set(), None
 
     def conceal(self) -> None:
         """Makes each weight that is away look as if it were on the card, so that its gradient arrives there."""
@@ -70,6 +107,7 @@ class Weights:
             self.concealed = False
 
     def _recall(self) -> None:
+        self.make_whole()
         self.reveal()
         self.away.clear()
         self._stand_ins.clear()
@@ -217,7 +255,7 @@ class Weights:
         if not away:
             locked = type(parameter) is nn.Parameter and is_locked(parameter)
             _assign(parameter, parameter.data.to(device, copy=True) if locked else parameter.to(device))
-        elif not is_locked(parameter):
+        elif link.is_remote(device) and not is_locked(parameter):
             _assign(parameter, pinned_like(parameter).copy_(parameter.data))
         master = self.masters.get(parameter)
         if master is not None and master.device != master_device:

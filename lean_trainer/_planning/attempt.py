@@ -271,4 +271,4 @@ def _compilation(candidate: Candidate) -> object:
 
 def _plainest(candidate: Candidate) -> Choice:
     """What it takes to run a pass at all."""
-    return tuple(s for s in candidate.strategies if (s.profiled and not s._accelerates) or s._last_resort)
+    return tuple(s for s in candidate.strategies if (s.profiled and not s._accelerates) or s._fetches)

@@ -87,8 +87,8 @@ class Catalogue:
 
     def _last_resorts(self) -> Choice:
         """In their leanest forms."""
-        found = (s for s in self._strategies.values() if s._last_resort and self.sound((s,)))
-        return tuple(o for s in found for o in s.options(self.situation(None))[-1:] if not o._idle)
+        found = (s for s in self._strategies.values() if s._fetches and self.sound((s,)))
+        return tuple(o for s in found for o in s.options(self.situation(None))[-1:] if not o._idle)[:1]
 
     def sound(self, choice: Choice) -> bool:
         names = {strategy.name for strategy in choice}
@@ -258,6 +258,7 @@ class Catalogue:
             basis,
             "double_backward" in self._traits,
             "phases" in self._traits,
+            job.world,
         )
 
     def forget_options(self) -> None:
@@ -305,7 +306,9 @@ class Catalogue:
             return named
         if not (options := [option for axis in spreads for option in axis.options]):
             reasons = "".join(f" {n} {why}." for n, why in self.reasons.items() if self._strategies[n]._spreads)
-            raise ValueError(f"Several ranks need 'ddp' or 'shard_optimizer', and neither is on offer.{reasons}")
+            raise ValueError(
+                f"Several ranks need a way to work together, such as 'ddp', and none is on offer.{reasons}"
+            )
         return [Axis(options, True)]
 
     def _allowed(self, strategy: Strategy, level: str, basis: Basis | None) -> list[Strategy]:

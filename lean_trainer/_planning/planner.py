@@ -250,7 +250,7 @@ class Planner:
             tuple(notes),
             _layout=(
                 cost._keeping.sharded,
-                len(cost._keeping.away),
+                len(cost._keeping.away | cost._keeping.fetched),
                 cost._keeping.packed,
                 cost._keeping.offloaded,
                 cost._keeping.compensated,

@@ -95,7 +95,7 @@ def profile(
 
 def _check_weights_fit(job: Job, setup: Setup, limit: int | None) -> None:
     """Finding that out by moving them would take seconds."""
-    dtypes, away = working_dtypes(job, setup), setup._keeping.away
+    dtypes, away = working_dtypes(job, setup), setup._keeping.absent
     if link.is_remote(job.device) and limit is not None:
         job.meter.collect()
         needed = job.meter.foreign_bytes() + sum(p.numel() * dtypes[p].itemsize for p in dtypes if p not in away)

@@ -46,7 +46,7 @@ class Race:
     ) -> Tried:
         catalogue, name = attempt.catalogue, strategy.name
         assert best.seconds is not None
-        needed = (s for s in best.candidate.strategies if s._last_resort)
+        needed = (s for s in best.candidate.strategies if s._fetches)
         if strategy._obstacle(catalogue.situation(None)) or not catalogue.sound((*needed, strategy)):
             return best
         if not strategy._could_help(best.candidate.cost):

@@ -17,7 +17,7 @@ _TRAIT_NAMES = {
     "double_backward": "a loss that is differentiated twice",
     "gradient_hook": "on_before_optimizer_step",
     "graph_optimizer": "an optimizer that differentiates the gradient",
-    "sharded_state": "earlier steps under shard_optimizer",
+    "sharded_state": "earlier steps with sharded state",
     "loss_scaling": "fp16's loss scaling",
     "phases": "several optimizers",
     "whole_optimizer": "this optimizer",

@@ -157,12 +157,13 @@ class _Search:
         axis, *rest = axes
         if not axis.required:
             self.explore(choice, grain, rest)
-        if self.space.sound((*choice, axis.options[-1])):
+        if axis.ladder and self.space.sound((*choice, axis.ladder[-1])):
             first = bisect.bisect_left(axis.ladder, True, key=lambda o: self._may_fit((*choice, o), grain, rest))
             for option in axis.ladder[first:]:
                 if not self.explore((*choice, option), grain, rest):
                     break
-            for option in axis.asides:
+        for option in axis.asides:
+            if self.space.sound((*choice, option)):
                 self.explore((*choice, option), grain, rest)
         return True
 

@@ -41,8 +41,8 @@ def _step(stack: ExitStack, job: Job, strategies: Choice, grain: int, room: int 
 
 def _runs_to_settle(step: Step) -> int:
     """Weights are fetched ahead, and graphs are captured, from the second pass on."""
-    compiler = step.setup._compiler
-    return 2 if step.setup._keeping.away or (compiler and compiler.replayer) else 1
+    compiler, keeping = step.setup._compiler, step.setup._keeping
+    return 2 if keeping.away or keeping.fetched or (compiler and compiler.replayer) else 1
 
 
 def run_trial(job: Job, strategies: Choice, grain: int, batch: Any, room: int | None, *, timing: bool = False) -> int:
@@ -60,8 +60,9 @@ def run_trial(job: Job, strategies: Choice, grain: int, batch: Any, room: int | 
                     outcome = step.run(batches)
         if watch:
             watch.report(job.findings.timings)
-        if step.setup._keeping.away and math.isnan(outcome.loss) and job.findings.finite:
-            raise Unsuitable("offload_weights", "code outside torch reads a weight")
+        if step.setup._keeping.absent and math.isnan(outcome.loss) and job.findings.finite:
+            culprit = next(strategy for strategy in strategies if strategy._fetches and not strategy._idle)
+            raise Unsuitable(culprit.name, "code outside torch reads a weight")
     return reading.peak
 
 

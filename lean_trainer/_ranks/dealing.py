@@ -6,52 +6,141 @@ accelerate's prepared loader does not serve: it repeats samples to even out the 
 
 import copy
 import itertools
-from collections.abc import Iterable, Iterator
+import warnings
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset, Subset, SubsetRandomSampler, TensorDataset
 
+from lean_trainer import _batches
 from lean_trainer._ranks.world import World
+
+#: The order of more samples than this is too long to list.
+_MOST_LISTED = 50_000_000
+_SAMPLED_BYTES = 1 << 20
+_REMEDY = (
+    "Each rank trains on all that it has. If the data are meant to be the same, give every rank the same seed. If "
+    "they are already divided, give the data set or the sampler the attributes `rank` and `num_replicas`."
+)
 
 
 class _Share:
     """Every so-manyth batch of indices. Rank 0 draws the order, as a single process would."""
 
-    def __init__(self, sampler: Any, world: World) -> None:
-        self.sampler, self._world = sampler, world
+    def __init__(self, sampler: Any, world: World, *, drop_last: bool) -> None:
+        self.sampler, self._world, self._drop_last = sampler, world, drop_last
+
+    def _places(self, length: int) -> range:
+        return range(self._world.rank, length - length % self._world.size * self._drop_last, self._world.size)
 
     def __len__(self) -> int:
-        return len(range(self._world.rank, len(self.sampler), self._world.size))
+        return len(self._places(len(self.sampler)))
 
     def __iter__(self) -> Iterator[Any]:
         world = self._world
         order = world.gather("the order of an epoch", list(self.sampler) if world.leads else None)[0]
-        yield from order[world.rank :: world.size]
+        yield from (order[place] for place in self._places(len(order)))
 
 
 class _Stream:
-    """A stream has no indices, so each rank reads all of it and keeps every so-manyth batch."""
+    """A stream has no indices, so each rank reads all of it and keeps every so-manyth batch, if all read the same."""
 
     def __init__(self, loader: DataLoader[Any], world: World) -> None:
         self.loader, self._world = loader, world
+        self._same = True
+
+    def __len__(self) -> int:
+        length, size = len(self.loader), self._world.size
+        dealt = range(self._world.rank, length - length % size * self.loader.drop_last, size)
+        return len(dealt) if self._same else length
 
     def __iter__(self) -> Iterator[Any]:
-        return itertools.islice(self.loader, self._world.rank, None, self._world.size)
+        return self._own(iter(self.loader))
+
+    def _own(self, batches: Iterator[Any]) -> Iterator[Any]:
+        world, first = self._world, list(itertools.islice(batches, 1))
+        self._same = len(set(world.gather("a stream's first batch", _digest(first)))) == 1
+        batches, first = itertools.chain(first, batches), []
+        if not self._same:
+            warnings.warn(f"The ranks' streams begin with different batches. {_REMEDY}", stacklevel=2)
+            yield from batches
+        while turn := list(itertools.islice(batches, world.size)):
+            if len(turn) == world.size or not self.loader.drop_last:
+                yield from turn[world.rank : world.rank + 1]
 
 
-def own_sampler(loader: Any) -> DistributedSampler[Any] | None:
-    found = (getattr(loader, "sampler", None), getattr(getattr(loader, "batch_sampler", None), "sampler", None))
-    return next((sampler for sampler in found if isinstance(sampler, DistributedSampler)), None)
+def _digest(value: Any) -> int:
+    digest = 0
+    for _, tensor in _batches.tensors(value):
+        if tensor.layout is torch.strided and not tensor.is_nested:
+            head = tensor[: max(1, _SAMPLED_BYTES * len(tensor) // (tensor.nbytes or 1))] if tensor.ndim else tensor
+            data = head.detach().cpu().flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
+            digest = zlib.crc32(data.numpy().tobytes(), digest)
+    return digest
+
+
+def _length(sized: Any) -> int | None:
+    with suppress(TypeError, NotImplementedError):
+        return len(sized)
+    return None
+
+
+def _samplers(loader: Any) -> list[Any]:
+    batches = getattr(loader, "batch_sampler", None)
+    return [getattr(loader, "sampler", None), batches, getattr(batches, "sampler", None)]
+
+
+def _knows_its_rank(part: Any) -> bool:
+    return hasattr(part, "rank") and (hasattr(part, "num_replicas") or hasattr(part, "world_size"))
+
+
+def own_sampler(loader: Any) -> Any:
+    """One that deals the data out itself, as a `DistributedSampler` does."""
+    return next(filter(_knows_its_rank, _samplers(loader)), None)
+
+
+def _indices(loader: DataLoader[Any]) -> Sequence[int] | None:
+    if isinstance(loader.sampler, list | range | Tensor):
+        return loader.sampler  # type: ignore[return-value]
+    return next(
+        (part.indices for part in (loader.sampler, loader.dataset) if isinstance(part, Subset | SubsetRandomSampler)),
+        None,
+    )
+
+
+def _is_divided(loader: DataLoader[Any], order: Any, world: World) -> bool:
+    """Reads no sample, since that may open files that the loader's workers would then share."""
+    data, indices = loader.dataset, _indices(loader)
+    listed = data.tensors if isinstance(data, TensorDataset) else data[:1] if isinstance(data, list | tuple) else data
+    chosen = None if indices is None else torch.as_tensor(indices).unique()
+    known = listed if isinstance(listed, Tensor | list | tuple) else ()
+    samples = _length(order if loader.batch_size is None else loader.sampler)
+    marks = world.gather("the data", (_length(data), samples, _digest(known), _digest(chosen)))
+    if len(set(marks)) == 1:
+        return False
+    picks = [each for each in world.gather("the chosen samples", chosen) if each is not None]
+    if picks and len(torch.cat(picks).unique()) < sum(map(len, picks)):
+        warnings.warn(f"The ranks have chosen different samples, and some of the same. {_REMEDY}", stacklevel=2)
+    return True
 
 
 def dealt(loader: Iterable[Any], world: World) -> Iterable[Any]:
-    """Any other iterable is taken to be this rank's own."""
-    prepared = type(loader).__module__.startswith("accelerate.")
-    if world.size == 1 or not isinstance(loader, DataLoader) or own_sampler(loader) is not None or prepared:
+    """Any other iterable is taken to be this rank's own, and so are data that differ between the ranks."""
+    if world.size == 1 or not isinstance(loader, DataLoader) or type(loader).__module__.startswith("accelerate."):
+        return loader
+    if own_sampler(loader) is not None or _knows_its_rank(loader.dataset):
         return loader
     name = "sampler" if loader.batch_sampler is None else "batch_sampler"
-    if isinstance(loader.dataset, IterableDataset) or not hasattr(getattr(loader, name), "__len__"):
+    order = getattr(loader, name)
+    batches = None if isinstance(loader.dataset, IterableDataset) else _length(order)
+    if batches is None or batches * (loader.batch_size or 1) > _MOST_LISTED:
         return _Stream(loader, world)
+    if _is_divided(loader, order, world):
+        return loader
     share = copy.copy(loader)
-    vars(share).update({name: _Share(getattr(loader, name), world), "_iterator": None})
+    vars(share).update({name: _Share(order, world, drop_last=loader.drop_last), "_iterator": None})
     return share

@@ -7,7 +7,7 @@ has no rows, sends zeros for the rest of the step, so every collective finds its
 
 import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -18,11 +18,14 @@ from torch import Tensor
 from lean_trainer._audit import OtherCode
 from lean_trainer._job import Job
 from lean_trainer._losses.tally import Tally
+from lean_trainer._memory import link
 from lean_trainer._optim import gradients
 from lean_trainer._optim.far_gradients import FarGradients
 from lean_trainer._optim.in_backward import on_gradient
+from lean_trainer._optim.layout import Keeping
 from lean_trainer._ranks.buckets import BUFFERS, Bucket, buckets_of, buffer_bytes
 from lean_trainer._ranks.levelling import share
+from lean_trainer._ranks.reweighing import reweigh
 from lean_trainer._ranks.world import Group, RankFailure
 
 
@@ -43,21 +46,35 @@ class Joint:
 
 
 class Exchange:
-    """With `sharded`, a gradient ends up on its owner alone. In a trial it takes its memory and sends nothing."""
+    """A sharded gradient ends up on its owner alone. In a trial it takes its memory and sends nothing."""
 
-    def __init__(self, job: Job, far: FarGradients, *, sharded: bool, trial: bool) -> None:
+    def __init__(self, job: Job, far: FarGradients, keeping: Keeping, *, trial: bool) -> None:
         assert isinstance(job.world, Group)
+        sharded, self._fetching = keeping.sharded, bool(keeping.fetched)
         self._job, self._world, self._far, self._sharded, self._trial = job, job.world, far, sharded, trial
         resting = set(job.resting())
         self._parameters = [parameter for parameter in job.update_order() if parameter not in resting]
         self._owners = job.owners() if sharded else None
         self._buckets = buckets_of(self._parameters, self._owners, job.device)
         self._last = {parameter: bucket for bucket in self._buckets for parameter, _ in bucket.parts}
-        size = buffer_bytes(self._buckets)
+        replicated = [parameter for parameter in self._parameters if parameter not in keeping.fetched]
+        self._returning = buckets_of(replicated, self._owners, job.device)
+        self._kept = set(job.owned(self._parameters) if sharded else self._parameters)
+        if trial and not link.is_remote(job.device):
+            self._make_room_for(keeping.elsewhere)
+        size = buffer_bytes([*self._buckets, *self._returning])
         self._memory = [torch.empty(size, dtype=torch.uint8, device=job.device) for _ in range(BUFFERS)]
         self._hooks = ExitStack()
         #: Set once every rank knows that the step's gradients are whole. From then on it cannot be retried.
         self.result: Joint | None = None
+
+    def _make_room_for(self, weights: Iterable[Tensor]) -> None:
+        """A trial asks nobody, so on the CPU it holds the others' weights. It drops as many bytes of gradients."""
+        room = sum(weight.nbytes for weight in weights)
+        for parameter in self._parameters:
+            if parameter in self._kept and parameter.nbytes <= room:
+                room -= parameter.nbytes
+                self._kept.remove(parameter)
 
     @contextmanager
     def step(self, tally: Tally) -> Iterator[None]:
@@ -86,6 +103,7 @@ class Exchange:
         self._sums = self._gather("the counts of a step", tally.sums())
         count = sum(sums.count for sums in self._sums)
         self._factor = 1.0 if tally.is_sum or not tally.counted else tally.correction * tally.sums().count / count
+        reweigh(tally, self._sums)
         if not self._job.findings.gradients_in_parts:
             self._hooks.enter_context(on_gradient(self._parameters, self._arrive))
 
@@ -123,8 +141,9 @@ class Exchange:
         if grad is None or not self._is_own(parameter):
             place.zero_()
             return
-        place.copy_(grad.detach()[rows], non_blocking=True)
-        if self._last[parameter] is bucket and not self._keeps(bucket):
+        # `to` keeps the order of memory, so the host never reads what the card has yet to write.
+        place.copy_(grad.detach()[rows].to(place.device, non_blocking=True))
+        if self._last[parameter] is bucket and parameter not in self._kept:
             parameter.grad = None
             self._far.sums.pop(parameter, None)
 
@@ -138,12 +157,11 @@ class Exchange:
         flat = bucket.flat(memory)
         if self._factor is not None and self._factor != 1:
             flat.mul_(self._factor)
+        if self._fetching:  # A rank that is behind may need weights before it gets here.
+            self._gather("a bucket of gradients", None)
         work = None if self._trial else self._world.add_up(flat, on=bucket.owner if self._sharded else None)
         self._flying.append((bucket, memory, work))
         self._sent += 1
-
-    def _keeps(self, bucket: Bucket) -> bool:
-        return not self._sharded or bucket.owner == self._world.rank
 
     def _receive(self) -> None:
         bucket, memory, work = self._flying.popleft()
@@ -151,7 +169,7 @@ class Exchange:
             self._world.wait(work)
         if bucket.owner == self._world.rank or self._trial:  # Each bucket counts once toward the norm.
             self._norms.append(torch.linalg.vector_norm(bucket.flat(memory)).double())
-        for parameter, rows, place in bucket.places(memory) if self._keeps(bucket) else ():
+        for parameter, rows, place in (each for each in bucket.places(memory) if each[0] in self._kept):
             grad = self._gradient(parameter)
             if grad is None:
                 self._made.add(parameter)
@@ -169,7 +187,9 @@ class Exchange:
                 self._launch(self._buckets[self._sent], self._memory[0].zero_())
 
     def _conclude(self) -> None:
-        square = float(gradients.total_norm(self._norms)) ** 2  # Waits for the device.
+        device = self._job.device
+        torch.get_device_module(device).synchronize(device)  # Waits for the device, also on a rank without a norm.
+        square = float(gradients.total_norm(self._norms)) ** 2
         unused = {index for index, parameter in enumerate(self._parameters) if parameter not in self._used}
         reports = self._gather("the gradients of a step", (square, unused))
         for index in set.intersection(*(unused for _, unused in reports)):
@@ -182,7 +202,7 @@ class Exchange:
         self.result = Joint(any(sums.count for sums in self._sums), norm, Tally.joined(self._sums))
 
     def share_weights(self) -> None:
-        """After a sharded update. The master bits travel too, so that every rank has the whole model."""
+        """After a sharded update. The master bits travel too, so that every rank has the same values."""
         if self._sharded and not self._trial:
             self._world.gather("an update")
-            share(self._job, self._buckets, self._memory)
+            share(self._job, self._returning, self._memory)

@@ -1,6 +1,6 @@
 """Copies weights and buffers from the rank that has the right ones to all others."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -30,17 +30,31 @@ def share(job: Job, buckets: Sequence[Bucket], memory: Sequence[Tensor]) -> None
         last = started
 
 
+def _ordinary(tensors: Iterable[Tensor]) -> list[Tensor]:
+    return [t for t in dict.fromkeys(tensors) if type(t) in _torch.ORDINARY and t.layout is torch.strided]
+
+
 def level_ranks(job: Job, *, weights: bool) -> None:
-    """Gives every rank rank 0's buffers, and its `weights` too."""
+    """Gives every rank rank 0's buffers, and its `weights` too. Those are always given the first time."""
     if job.world.size == 1:
         return
-    modules = list(job.weights.modules())
+    if job.weights.any_lazy():
+        raise ValueError(
+            "This rank has no rows in the first step, so its lazy layers have no shapes. Run a batch through the model "
+            "on every rank first."
+        )
+    modules, trained = list(job.weights.modules()), job.trainable() if weights else []
+    weights, job.levelled = weights or not job.levelled, True
     persistent = _torch.persistent_buffers(modules)
-    tensors = [buffer for module in modules for buffer in module.buffers(recurse=False) if buffer in persistent]
-    tensors += dict.fromkeys([*job.weights.parameters(), *job.trainable()]) if weights else []
-    ordinary = [t for t in dict.fromkeys(tensors) if type(t) in _torch.ORDINARY and t.layout is torch.strided]
-    if len(set(job.world.gather("the model", tuple(tuple(tensor.shape) for tensor in ordinary)))) > 1:
-        raise ValueError("The ranks have models of different shapes. Build the same one on each.")
+    buffers = _ordinary(buffer for module in modules for buffer in module.buffers(recurse=False))
+    ordinary = [buffer for buffer in buffers if buffer in persistent]
+    ordinary += _ordinary([*job.weights.parameters(), *trained]) if weights else []
+    # A buffer outside the state may be a cache that has grown with this rank's batches.
+    optional = [buffer for buffer in buffers if weights and buffer not in persistent]
+    shapes = job.world.gather("the model", [[(t.shape, t.dtype) for t in tensors] for tensors in (ordinary, optional)])
+    if any(needed != shapes[0][0] for needed, _ in shapes):
+        raise ValueError("The ranks have models of different shapes or formats. Build the same one on each.")
+    ordinary += optional if all(each == shapes[0] for each in shapes) else []
     buckets = buckets_of(ordinary, None, job.device)
     with job.meter.watch(enforce=False):
         size = buffer_bytes(buckets)

@@ -1,7 +1,7 @@
 """The processes of a run, and the messages through which they stay in step.
 
 Every message is one `all_gather` on the host. So a rank that fails can say so in place of whatever the others
-expect next, and none is left waiting.
+expect next, and none is left waiting. In the same way a rank can ask for weights at any time.
 """
 
 import atexit
@@ -9,7 +9,8 @@ import datetime
 import math
 import os
 import time
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -21,7 +22,7 @@ from lean_trainer import _torch
 from lean_trainer._errors import summary
 
 TIMEOUT_VARIABLE, _DEFAULT_TIMEOUT = "LEAN_TRAINER_TIMEOUT", 600
-_RETRY, _STOP = "retry", "stop"
+_RETRY, _STOP, _REQUEST = "retry", "stop", "request"
 _PROBE_BYTES = {"cpu": 1 << 20, "cuda": 1 << 25}
 
 
@@ -65,8 +66,6 @@ class World:
     joined = False
     #: The seconds that a sum over the ranks takes to start, and its bytes a second.
     latency, bandwidth = 0.0, math.inf
-    #: The process group for tensors on the host.
-    messages: Any = None
 
     @property
     def leads(self) -> bool:
@@ -81,9 +80,13 @@ class World:
         return error
 
     @contextmanager
-    def together(self) -> Iterator[None]:
-        """An error inside stops the other ranks too."""
+    def together(self, serve: Callable[[list[Any]], None] | None = None) -> Iterator[None]:
+        """An error inside stops the other ranks too. Every rank calls `serve` with the requests that any makes."""
         yield
+
+    def leave_to_leader(self, what: str, work: Callable[[], None]) -> None:
+        """Any other rank that calls this waits for rank 0's work, but none has to call it."""
+        work()
 
 
 class Group(World):
@@ -98,9 +101,12 @@ class Group(World):
         elif backend == "nccl" and "nccl" not in dist.get_backend():
             backend = "gloo"
         self.rank, self.size, self.device = dist.get_rank(), dist.get_world_size(), device
-        self.messages = dist.new_group(backend="gloo", timeout=_timeout())
+        self._messages = dist.new_group(backend="gloo", timeout=_timeout())
         self._tensors = dist.new_group(backend=backend, timeout=_timeout())
-        self._told = False
+        self._reduces_in_place = backend == "nccl" or device.type == "cpu"
+        self._told = self._broken = False
+        self._serve: Callable[[list[Any]], None] | None = None
+        self._errands = Counter[str]()
         self.latency, self.bandwidth = self._measure()
 
     def gather(self, topic: str, message: Any = None) -> list[Any]:
@@ -122,20 +128,56 @@ class Group(World):
         return _rebuilt(*next(cause for kind, cause in messages if kind == _RETRY))
 
     @contextmanager
-    def together(self) -> Iterator[None]:
-        self._told = False
+    def together(self, serve: Callable[[list[Any]], None] | None = None) -> Iterator[None]:
+        before, self._serve, self._told = self._serve, serve or self._serve, False
         try:
             yield
         except BaseException as error:
             if not self._told:
                 with suppress(RankFailure):
                     self._exchange(_STOP, summary(error))
+            if serve and not self._broken:  # The others need this rank's weights to put their models together.
+                with suppress(RankFailure):
+                    self._exchange("leaving", None)
             raise
+        finally:
+            self._serve = before
 
-    def _exchange(self, topic: str, message: Any) -> list[tuple[str, Any]]:
+    def leave_to_leader(self, what: str, work: Callable[[], None]) -> None:
+        self._errands[what] += 1
+        store, key = _torch.rendezvous_store(), f"lean_trainer/{what}/{self._errands[what]}"
+        if self.leads:
+            try:
+                work()
+            except BaseException as error:
+                store.set(key, summary(error))
+                raise
+            store.set(key, "done")
+            return
+        with self._answered():
+            store.wait([key], _timeout())
+        if (outcome := store.get(key).decode()) != "done":
+            raise RuntimeError(f"Rank 0 has failed to {what} ({outcome}).")
+
+    def request(self, wish: Any) -> None:
+        """Returns once it has been served. The others do that at their next message, whatever it is about."""
+        if self._broken:
+            raise RankFailure("Another rank has died.")
+        self._round(_REQUEST, wish)
+
+    def _round(self, topic: str, message: Any) -> list[tuple[str, Any]] | None:
+        """None if it was spent on requests."""
         messages: list[Any] = [None] * self.size
         with self._answered(), _torch.unobserved():
-            dist.all_gather_object(messages, (topic, message), self.messages)
+            dist.all_gather_object(messages, (topic, message), self._messages)
+        if requests := [wish for kind, wish in messages if kind == _REQUEST]:
+            assert self._serve is not None, "weights are asked for only inside a fit"
+            self._serve(requests)
+        return None if requests else messages
+
+    def _exchange(self, topic: str, message: Any) -> list[tuple[str, Any]]:
+        while (messages := self._round(topic, message)) is None:
+            pass
         for rank, (kind, text) in enumerate(messages):
             if kind == _STOP:
                 self._told = True
@@ -149,17 +191,17 @@ class Group(World):
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
-            self._told = True
+            self._told = self._broken = True
             raise RankFailure(
-                f"Another rank has died, or has not answered in {_timeout().total_seconds():.0f} s, so rank "
-                f"{self.rank} stops ({summary(error)}). Resume from the last checkpoint. {TIMEOUT_VARIABLE} sets the "
-                "time to wait."
+                f"Another rank has died, or has not answered in {_timeout().total_seconds():.0f} s, or the link has "
+                f"failed, so rank {self.rank} stops ({summary(error)}). Resume from the last checkpoint. "
+                f"{TIMEOUT_VARIABLE} sets the time to wait."
             ) from error
 
     def add_up(self, tensor: Tensor, *, on: int | None) -> Any:
         """Starts a sum on one rank, or on all. `wait` takes what it returns."""
         with self._answered(), _torch.unobserved():
-            if on is None:
+            if on is None or not self._reduces_in_place:  # gloo promises only this sum for a card's tensors.
                 return dist.all_reduce(tensor, group=self._tensors, async_op=True)
             return dist.reduce(tensor, on, group=self._tensors, async_op=True)
 

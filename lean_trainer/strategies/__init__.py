@@ -17,6 +17,7 @@ from lean_trainer.strategies.offload_activations import OffloadActivations
 from lean_trainer.strategies.offload_optimizer import OffloadOptimizer
 from lean_trainer.strategies.offload_weights import OffloadWeights
 from lean_trainer.strategies.shard_optimizer import ShardOptimizer
+from lean_trainer.strategies.shard_weights import ShardWeights
 from lean_trainer.strategies.state_8bit import State8Bit
 from lean_trainer.strategies.step_in_backward import StepInBackward
 
@@ -37,6 +38,7 @@ __all__ = [
     "OffloadWeights",
     "Setup",
     "ShardOptimizer",
+    "ShardWeights",
     "Situation",
     "State8Bit",
     "StatelessOptimizer",

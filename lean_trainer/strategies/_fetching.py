@@ -19,7 +19,7 @@ class Shares:
     Every copy is on the stream that computes, so none can overtake another.
     """
 
-    def __init__(self, smallest: int) -> None:
+    def __init__(self, smallest: float) -> None:
         self._smallest = smallest
         self._uses: dict[Tensor, weakref.WeakSet[Any]] = {}
         self._homes: dict[Tensor, Tensor] = {}

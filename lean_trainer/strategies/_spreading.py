@@ -20,7 +20,7 @@ class Spreading(Strategy):
     _ranks = 0
 
     def options(self, situation: Situation) -> Sequence[Strategy]:
-        world = situation._basis.job.world
+        world = situation._world
         return [self._with(_ranks=world.size, _idle=not world.joined)]
 
     def estimate(self, cost: Cost) -> None:

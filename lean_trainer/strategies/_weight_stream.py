@@ -1,10 +1,11 @@
-"""Brings a weight from the host to the card for each operator that uses it.
+"""Brings a weight to the device for each operator that uses it, from the host or from another rank.
 
 In a step such a parameter is a stand-in on the card that holds no data. Every torch call gets a fresh copy in
 its place, wherever in the model the call is, and the copy's gradient flows to the parameter as usual.
 """
 
 import functools
+import math
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -19,13 +20,13 @@ from lean_trainer import _torch
 from lean_trainer._batches import map_leaves
 from lean_trainer._errors import Unsuitable
 from lean_trainer._guards import fetching_weights, named_arguments, written_tensors
-from lean_trainer._memory.link import link_of
+from lean_trainer._memory import link
 from lean_trainer._memory.storages import storage_ids, tensors_in
 from lean_trainer._optim.weights import Weights
 from lean_trainer.strategies._fetching import Fetch, FetchForHook, Shares
 from lean_trainer.strategies._holding import holding
+from lean_trainer.strategies._weight_sources import Source
 
-NAME = "offload_weights"
 #: Most calls have only such arguments, and so no weight.
 _PLAIN = frozenset({Tensor, int, float, bool, str, type(None), torch.dtype, torch.device})
 #: What a stand-in answers itself.
@@ -40,12 +41,14 @@ _ABOUT = frozenset({
 class WeightStream(TorchFunctionMode):
     """`window` is how many bytes may be on their way ahead of their use."""
 
-    def __init__(self, weights: Weights, names: Mapping[Tensor, str], device: torch.device, window: int) -> None:
+    def __init__(
+        self, weights: Weights, names: Mapping[Tensor, str], source: Source, device: torch.device, window: int
+    ) -> None:
         super().__init__()
         self._weights, self._names, self._device, self._window = weights, names, device, window
-        self.shares = Shares(window)
+        self.shares = Shares(window if link.is_remote(device) else math.inf)
         self._for_hook = False
-        self._link = link_of(device, "weights")
+        self._source = source
         self._live: weakref.WeakValueDictionary[Tensor, torch.UntypedStorage] = weakref.WeakValueDictionary()
         self._owners: dict[int, Tensor] = {}
         #: The order of the last pass's fetches foretells this one's.
@@ -64,6 +67,7 @@ class WeightStream(TorchFunctionMode):
     @contextmanager
     def pass_of_a_hook(self) -> Iterator[None]:
         """Between steps the parameters show their values on the host, and the hook may go on to write to them."""
+        self._weights.make_whole()
         self._weights.conceal()
         self.forget()
         self._for_hook, self._foretold, fetched = True, deque(), list(self._fetched)
@@ -73,18 +77,20 @@ class WeightStream(TorchFunctionMode):
         finally:
             self._for_hook, self._fetched = False, fetched
             self.forget()
-            self._settle()
+            self._source.settle()
             self._weights.reveal()
 
     @contextmanager
     def watching_stand_ins(self) -> Iterator[None]:
         """The backward pass can run Python too, and nothing there fetches a weight."""
-        reads = _Reads({key: p for p in self._weights.away for key in storage_ids(p)})
+        reads = _Reads({key: p for p in self._names if p in self._weights.away for key in storage_ids(p)})
         with reads:
             yield
         if reads.found:
             raise Unsuitable(
-                NAME, "the backward pass reads it directly", modules=tuple(self._names[p] for p in reads.found)
+                self._source.strategy,
+                "the backward pass reads it directly",
+                modules=tuple(self._names[p] for p in reads.found),
             )
 
     def forget(self) -> None:
@@ -94,16 +100,12 @@ class WeightStream(TorchFunctionMode):
         self._lent.clear()
         self.shares.clear()
 
-    def _settle(self) -> None:
-        """Waits until no copy reads the host's weights any more."""
-        self._link.mark(self._link.inbound).synchronize()
-
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if _PLAIN.issuperset(map(type, args)) and _PLAIN.issuperset(map(type, kwargs.values())):
             return func(*args, **kwargs)
         given = tensors_in((*args, *kwargs.values()))
-        used = [tensor for tensor in given if type(tensor) is not Tensor and tensor in self._weights.away]
+        used = [tensor for tensor in given if type(tensor) is not Tensor and tensor in self._names]
         if not used:
             return func(*args, **kwargs)
         name = getattr(func, "__name__", "")
@@ -124,20 +126,22 @@ class WeightStream(TorchFunctionMode):
         return func(*map(swap, args), **kwargs)
 
     def _copy_of(self, parameter: Tensor) -> Tensor:
+        if self._for_hook and parameter not in self._weights.away:
+            return parameter
         if not self._for_hook:
             return Fetch.apply(parameter, self)
         anchor = torch.empty(0, device=self._device, requires_grad=parameter.requires_grad)
         return FetchForHook.apply(anchor, [parameter], self)
 
     def refusal(self, parameter: Tensor) -> Unsuitable:
-        return Unsuitable(NAME, "the forward pass writes to it", modules=(self._names[parameter],))
+        return Unsuitable(self._source.strategy, "the forward pass writes to it", modules=(self._names[parameter],))
 
     def owner(self, key: int) -> Tensor | None:
         return self._owners.get(key)
 
     def hold(self, tensor: Tensor) -> Callable[[], Tensor] | None:
         """What is saved of a weight is fetched again."""
-        if tensor in self._weights.away:  # A custom function has saved the stand-in itself.
+        if tensor in self._names:  # A custom function has saved the stand-in itself.
             return functools.partial(self.fetch, tensor)
         parameter = next(filter(lambda p: p is not None, map(self.owner, storage_ids(tensor))), None)
         if parameter is None:
@@ -146,21 +150,21 @@ class WeightStream(TorchFunctionMode):
         return lambda: self.fetch(parameter).as_strided(*layout)
 
     def fetch(self, parameter: Tensor) -> Tensor:
-        home = self._weights.away[parameter]
         # A copy that is made under inference mode may be used after it.
         with _torch.without_function_modes(), fetching_weights.set(), torch.inference_mode(False):
             storage = self._live.get(parameter)
             if storage is not None:
                 with _torch.unobserved():
-                    return home.new_empty(0, device=self._device).set_(storage, 0, home.shape, home.stride())
+                    strides = self._source.like(self._home(parameter), "meta").stride()
+                    return parameter.new_empty(0, device=self._device).set_(storage, 0, parameter.shape, strides)
             self._fetched.append(parameter)
             if not (self._ahead and self._ahead[0][0] is parameter):
                 self._find_place(parameter)
             _, near, arrived = self._ahead.popleft()
             self._send_ahead()
-            self._link.main.wait_event(arrived)
+            self._source.wait(arrived)
             if not self._weights.concealed:  # This is a hook's backward pass.
-                self._settle()
+                self._source.settle()
             storage = self._live[parameter] = near.untyped_storage()
             key = _torch.storage_id(storage)
             self._owners[key] = parameter
@@ -174,22 +178,27 @@ class WeightStream(TorchFunctionMode):
         if any(other is parameter for other in self._foretold):
             while self._foretold.popleft() is not parameter:
                 pass
-        self._send(parameter)
+        self._send([parameter])
 
     def _send_ahead(self) -> None:
-        room = self._window - sum(near.nbytes for _, near, _ in self._ahead)
-        while self._foretold and (room := room - self._weights.away[self._foretold[0]].nbytes) >= 0:
-            self._send(self._foretold.popleft())
+        room, due = self._window - sum(near.nbytes for _, near, _ in self._ahead), []
+        if room >= self._source.least_refill * self._window:
+            while self._foretold and (room := room - self._foretold[0].nbytes) >= 0:
+                due.append(self._foretold.popleft())
+        if due:
+            self._send(due)
 
-    def _send(self, parameter: Tensor) -> None:
-        link, home = self._link, self._weights.away[parameter]
-        near = torch.empty_like(home, device=self._device)
-        self._ahead.append((parameter, near, link.copy(link.inbound, [(near, home)], after=link.mark(link.main))))
+    def _home(self, parameter: Tensor) -> Tensor:
+        return self._weights.away.get(parameter, parameter.data)
+
+    def _send(self, parameters: list[Tensor]) -> None:
+        homes = {parameter: self._home(parameter) for parameter in parameters}
+        sent = self._source.send(homes, within_step=self._weights.concealed and not self._for_hook)
+        self._ahead.extend((parameter, *sent[parameter]) for parameter in homes)
 
     def _drop_ahead(self) -> None:
-        if self._ahead:
-            self._link.main.wait_stream(self._link.inbound)
-            self._ahead.clear()
+        while self._ahead:
+            self._source.wait(self._ahead.pop()[2])
 
 
 class _Reads(_torch.TorchDispatchMode):

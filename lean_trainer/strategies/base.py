@@ -14,6 +14,8 @@ from lean_trainer._costs.cost import Cost
 from lean_trainer._job import Findings, Replacement
 from lean_trainer._optim.layout import Keeping
 from lean_trainer._optim.weights import Weights
+from lean_trainer._ranks.courier import Courier
+from lean_trainer._ranks.world import World
 from lean_trainer.strategies._holding import Holder
 
 if TYPE_CHECKING:
@@ -36,6 +38,7 @@ class Situation:
     _twice: bool = False
     #: Whether several optimizers take turns.
     _phased: bool = False
+    _world: World = field(default_factory=World)
 
     @property
     def _basis(self) -> Basis:
@@ -53,6 +56,7 @@ class Setup:
     trial: bool
     _findings: Findings
     _weights: Weights
+    _courier: Courier
     #: Each is called before every forward pass, which then runs inside the context that it returns.
     forward_contexts: list[Callable[[], AbstractContextManager[Any]]] = field(default_factory=list)
 
@@ -117,6 +121,8 @@ class Strategy:
     _narrows: ClassVar[bool] = False
     #: True for what is searched only when nothing fits without it.
     _last_resort: ClassVar[bool] = False
+    #: True for what brings weights to the device for each use, and so may be needed for any pass at all.
+    _fetches: ClassVar[bool] = False
     #: True for what decides the place or the format of weights or state, and so is slow to change.
     _keeps: ClassVar[bool] = False
     #: True for what has nothing to offer a forward pass alone.

@@ -43,7 +43,7 @@ class Compile(Tracing):
     """Fused kernels take less time and save fewer tensors. Blocks of one kind share one compilation."""
 
     name = "compile"
-    conflicts = {"offload_weights": "compiled code cannot fetch its weights"}
+    conflicts = dict.fromkeys(("offload_weights", "shard_weights"), "compiled code cannot fetch its weights")
 
     def _obstacle(self, situation: Situation) -> str:
         return super()._obstacle(situation) or (

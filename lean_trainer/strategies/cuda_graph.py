@@ -27,7 +27,7 @@ class CudaGraph(Tracing):
     _rigid = True
     conflicts = {
         "offload_activations": "a graph keeps its own saved tensors",
-        "offload_weights": "a graph reads each weight from a fixed address",
+        **dict.fromkeys(("offload_weights", "shard_weights"), "a graph reads each weight from a fixed address"),
     }
 
     def _obstacle(self, situation: Situation) -> str:

@@ -1,0 +1,65 @@
+"""Where a stream of weights gets its copies."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lean_trainer._memory.link import link_of
+from lean_trainer._ranks.courier import Courier
+
+
+class Source:
+    """The host's pinned memory, read on a side stream."""
+
+    #: The share of the window that must be free before more is sent ahead.
+    least_refill = 0.0
+
+    def __init__(self, strategy: str, device: torch.device) -> None:
+        self.strategy = strategy
+        self._device = device
+        self._link = link_of(device, "weights")
+
+    def like(self, home: Tensor, device: torch.device | str) -> Tensor:
+        return torch.empty_like(home, device=device)
+
+    def send(self, homes: Mapping[Tensor, Tensor], *, within_step: bool) -> dict[Tensor, tuple[Tensor, Any]]:
+        """For each parameter, the copy that is on its way, and what to `wait` for."""
+        link, sent = self._link, {}
+        for parameter, home in homes.items():
+            near = self.like(home, self._device)
+            sent[parameter] = near, link.copy(link.inbound, [(near, home)], after=link.mark(link.main))
+        return sent
+
+    def wait(self, arrival: Any) -> None:
+        self._link.main.wait_event(arrival)
+
+    def settle(self) -> None:
+        """Waits until no copy reads the host's weights any more."""
+        self._link.mark(self._link.inbound).synchronize()
+
+
+class OwnersSource(Source):
+    """Each weight's owner. In a trial or a hook this rank has every value itself, and asks nobody."""
+
+    least_refill = 0.5  # Each request is a message between the hosts.
+
+    def __init__(self, strategy: str, device: torch.device, courier: Courier, *, trial: bool) -> None:
+        super().__init__(strategy, device)
+        self._courier, self._trial = courier, trial
+
+    def like(self, home: Tensor, device: torch.device | str) -> Tensor:
+        return torch.empty(home.shape, dtype=home.dtype, device=device)
+
+    def send(self, homes: Mapping[Tensor, Tensor], *, within_step: bool) -> dict[Tensor, tuple[Tensor, Any]]:
+        if self._trial or not within_step:
+            return super().send(homes, within_step=within_step)
+        copies = {parameter: self.like(home, self._device) for parameter, home in homes.items()}
+        return {parameter: (copies[parameter], works) for parameter, works in self._courier.fetch(copies).items()}
+
+    def wait(self, arrival: Any) -> None:
+        if isinstance(arrival, list):
+            self._courier.wait(arrival)
+        else:
+            super().wait(arrival)
