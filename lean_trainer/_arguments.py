@@ -11,7 +11,7 @@ from lean_trainer._checks import check_count
 from lean_trainer._inventory import is_metric
 from lean_trainer._memory.host import host_memory
 from lean_trainer._memory.sizes import parse_budget
-from lean_trainer._ranks.world import own_card
+from lean_trainer._ranks.launch import own_card
 from lean_trainer.callbacks import Callback
 
 

@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import time
+import traceback
 import warnings
 from pathlib import Path
 
@@ -39,7 +40,7 @@ from lean_trainer import BudgetError, Trainer
 from lean_trainer._ranks.dealing import dealt
 from lean_trainer._ranks.world import world_on
 from lean_trainer.callbacks import EMA, Callback, LogJSONLines, SaveCheckpoints
-from lean_trainer.strategies import Half, Microbatch
+from lean_trainer.strategies import Half, Microbatch, shard_weights
 
 RANK, SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 WAYS = ("ddp", "shard_optimizer", "shard_weights")
@@ -83,10 +84,12 @@ def names(result):
 
 
 def uneven_labels():
-    batches = [*tokens(8, 12, count=2), *tokens(3, 12, count=1), *tokens(1, 12, count=1)]
+    batches = [*tokens(8, 12, 64, 2), *tokens(3, 12, 64, 1), *tokens(1, 12, 64, 1)]
     batches[0]["labels"][:4, 2:] = batches[1]["labels"][4:] = -100
     for way in WAYS:
-        _, result = check(Language(), batches, optimizer=adamw, clip_norm=0.1, strategies=[way], tolerance=2e-3)
+        _, result = check(
+            Language(64, depth=1), batches, optimizer=adamw, clip_norm=0.1, strategies=[way], tolerance=2e-3
+        )
         assert names(result) >= {way} and len(names(result) & set(WAYS)) == 1
 
 
@@ -134,17 +137,20 @@ def with_other_strategies():
     lossy = {"fidelity": "auto", "tolerance": 0.12, "optimizer": adamw}
     for way in WAYS:
         check(
-            Language(), tokens(10, 12), clip_norm=0.1, strategies=[way, Microbatch(2), "checkpointing", "chunked_loss"]
+            Language(64, depth=1),
+            tokens(10, 12, 64),
+            clip_norm=0.1,
+            strategies=[way, Microbatch(2), "checkpointing", "chunked_loss"],
         )
-        check(tower(2, 128), classes(16), strategies=[way, "half", "offload_optimizer"], **lossy)
-        check(tower(2, 128), classes(16), strategies=[way, "offload_weights", "state_8bit"], **lossy)
+        check(tower(1, 128), classes(16), strategies=[way, "half", "offload_optimizer"], **lossy)
+        check(tower(1, 128), classes(16), strategies=[way, "offload_weights", "state_8bit"], **lossy)
 
 
 def one_overflow_decision():
     def steep(model, batch):
         return default_loss(model, batch) * (1 if RANK else 40)
 
-    trainer = with_loss(steep)(tower(1), strategies=["shard_optimizer", Half(torch.float16)], quiet=True)
+    trainer = with_loss(steep)(tower(1), strategies=["shard_weights", Half(torch.float16)], quiet=True)
     trainer.fit(own(classes(8, 8)))
     assert 0 < trainer.state.skipped < 8
     assert len(set(everyones((trainer.state.skipped, trainer.model[0].weight.sum().item())))) == 1
@@ -294,6 +300,24 @@ def two_optimizers_take_turns():
     assert drift(trainer.model, gan_by_hand(copy.deepcopy(model), batches), model) < 1e-3
 
 
+def a_gradient_penalty_rules_out_sharded_weights():
+    class Penalised(Trainer):
+        def compute_loss(self, batch):
+            inputs = batch[0].requires_grad_()
+            return self.grad(self.model(inputs).sum(), inputs)[0].square().mean()
+
+    with pytest.raises(ValueError, match="shard_weights conflicts with a loss that is differentiated twice"):
+        Penalised(tower(1), strategies=["shard_weights"]).fit(own(classes(8)))
+
+
+def each_way_takes_less_of_a_card():
+    model, batches, peaks = flat(2048, 24), values(8, 2048, 2), []
+    for way in WAYS:
+        peaks.append(check(model, batches, optimizer=adamw, strategies=[way], tolerance=2e-3)[1].peak_bytes)
+        print(f"{way}: {peaks[-1] / 1e9:.2f} GB on rank {RANK}")
+    assert SIZE == 1 or peaks == sorted(peaks, reverse=True)
+
+
 def run_to(steps, folder, *, dropout=0.0, **fit):
     seed(0)
     model = tower(2, block=lambda width: Residual(width, nn.Dropout(dropout)))
@@ -338,7 +362,8 @@ def a_rank_dies():
             if RANK and trainer.state.step == 3:
                 os._exit(9) if os.environ["DEATH"] == "exit" else time.sleep(600)
 
-    Trainer(tower(1), callbacks=[SaveCheckpoints(FOLDER / "dying", 2), Dies()], quiet=True).fit(own(classes(8, 9)))
+    way, callbacks = WAYS[2 * (os.environ["DEATH"] == "exit")], [SaveCheckpoints(FOLDER / "dying", 2), Dies()]
+    Trainer(tower(1), strategies=[way], callbacks=callbacks, quiet=True).fit(own(classes(8, 9)))
 
 
 if __name__ == "__main__":
@@ -348,8 +373,15 @@ if __name__ == "__main__":
         from conftest import pretend
 
         pretend(pytest.MonkeyPatch())
+    shard_weights._FEWEST_ELEMENTS["cuda"] = shard_weights._FEWEST_ELEMENTS["cpu"]  # These models are tiny.
+    failed = False
     for scenario in sys.argv[2:]:
         seed(0)
-        start = time.perf_counter()
-        globals()[scenario]()
-        print(f"rank {RANK} of {SIZE} passed {scenario} in {time.perf_counter() - start:.1f} s", flush=True)
+        try:
+            globals()[scenario]()
+            sys.stdout.write(f"rank {RANK} of {SIZE} passed {scenario}\n")
+        except Exception:
+            failed = True
+            sys.stdout.write(f"rank {RANK} failed {scenario}\n{traceback.format_exc()}")
+        sys.stdout.flush()
+    sys.exit(failed)

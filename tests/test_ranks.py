@@ -1,59 +1,25 @@
 """Real processes on loopback, under both launchers. The scenarios and their checks are in on_ranks.py."""
 
-import os
-import socket
-import subprocess
-import sys
-from contextlib import ExitStack
-from pathlib import Path
-
 import pytest
 import torch
+from launching import fork, forked, free_port, launch, torchrun
 from safetensors.torch import load_file
 from support import classes, tower
 
 from lean_trainer import Trainer
 from lean_trainer._ranks.strays import strays
 
-TESTS = Path(__file__).parent
 pytestmark = pytest.mark.slow
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return str(probe.getsockname()[1])
-
-
-def torchrun(ranks, *options, port=None):
-    address = ["--master-addr", "127.0.0.1", "--master-port", port or free_port()]
-    return ["-m", "torch.distributed.run", "--nproc-per-node", str(ranks), *address, *options]
-
-
-def start(launcher, folder, scenarios, *, card=False, **variables):
-    path = os.pathsep.join([str(TESTS), str(TESTS.parent), *sys.path])
-    variables = {"PYTHONPATH": path, "LEAN_TRAINER_TIMEOUT": "90", "OMP_NUM_THREADS": "1"} | variables
-    variables |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
-    variables |= {} if card else {"CUDA_VISIBLE_DEVICES": ""}
-    command = [sys.executable, *launcher, str(TESTS / "on_ranks.py"), str(folder), *scenarios]
-    return subprocess.Popen(
-        command, env=os.environ | variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-    )
-
-
-def launch(launchers, ranks, folder, *scenarios, **options):
-    with ExitStack() as stack:
-        processes = [stack.enter_context(start(launcher, folder, scenarios, **options)) for launcher in launchers]
-        printed = "".join(process.communicate()[0] for process in processes)
-    print(printed)
-    assert [process.returncode for process in processes] == [0] * len(processes)
-    assert all(printed.count(f"of {ranks} passed {scenario}") == ranks for scenario in scenarios)
-
-
 def test_two_ranks_train_as_one_process_on_the_joined_batch(tmp_path):
-    same = ["uneven_labels", "unused_parameters_and_sums", "a_data_loader_is_dealt", "one_overflow_decision"]
-    plans = ["eleven_bytes_a_parameter", "one_plan_for_different_budgets", "two_optimizers_take_turns"]
-    launch([torchrun(2)], 2, tmp_path, *same, *plans, "out_of_memory_on_one_rank", "one_rank_stops_all")
+    same = ["uneven_labels", "unused_parameters_and_sums", "terms_with_counts_of_their_own", "one_overflow_decision"]
+    data = ["a_data_loader_is_dealt", "each_sample_counts_once"]
+    memory = ["eleven_bytes_a_parameter", "sharded_weights_need_less_and_are_whole_for_hooks"]
+    plans = ["one_plan_for_different_budgets", "a_gradient_penalty_rules_out_sharded_weights"]
+    optimizers = ["two_optimizers_take_turns", "a_sharded_optimizer_serves_another_trainer"]
+    faults = ["out_of_memory_on_one_rank", "one_rank_stops_all"]
+    launch([torchrun(2)], 2, tmp_path, *same, *data, *memory, *plans, *optimizers, *faults)
 
 
 def test_accelerate_launches_them_too_and_a_cards_strategies_compose(tmp_path):
@@ -74,8 +40,8 @@ def test_a_checkpoint_of_two_nodes_resumes_on_four_ranks_and_on_one(tmp_path):
     port = free_port()
     nodes = [torchrun(1, "--nnodes", "2", "--node-rank", str(node), port=port) for node in range(2)]
     launch(nodes, 2, tmp_path, "leave_a_checkpoint")
-    launch([torchrun(4)], 4, tmp_path, "uneven_labels", "go_on_from_it")
-    launch([[]], 1, tmp_path, "go_on_from_it", "never_stop")
+    fork(4, tmp_path, "uneven_labels", "go_on_from_it")
+    fork(1, tmp_path, "go_on_from_it", "never_stop")
     for name in ("on-4", "on-1"):
         assert [path.name for path in (tmp_path / name).iterdir()] == ["model.safetensors"]
         found, expected = (load_file(tmp_path / folder / "model.safetensors") for folder in (name, "whole"))
@@ -84,13 +50,10 @@ def test_a_checkpoint_of_two_nodes_resumes_on_four_ranks_and_on_one(tmp_path):
 
 @pytest.mark.parametrize("death", ["exit", "hang"])
 def test_when_a_rank_dies_the_other_stops_and_the_checkpoint_is_whole(tmp_path, death):
-    shared = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "DEATH": death}
-    shared |= {"LEAN_TRAINER_TIMEOUT": "8"} if death == "hang" else {}
-    with ExitStack() as stack:
-        first, second = (stack.enter_context(start([], tmp_path, ["a_rank_dies"], RANK=r, **shared)) for r in "01")
-        stack.callback(second.kill)
-        assert "Another rank has died, or has not answered" in first.communicate()[0]
-    assert first.returncode == 1
+    patience = "4" if death == "hang" else "60"
+    printed, codes = forked(2, tmp_path, "a_rank_dies", wait_for=1, DEATH=death, LEAN_TRAINER_TIMEOUT=patience)
+    assert "Another rank has died, or has not answered" in printed
+    assert codes == [1]
     assert len(Trainer(tower(1)).fit(classes(8, 9), resume=tmp_path / "dying").losses) == 7
 
 
@@ -99,7 +62,7 @@ def test_when_a_rank_dies_the_other_stops_and_the_checkpoint_is_whole(tmp_path, 
 def test_on_a_card(tmp_path, ranks):
     """One rank has NCCL. Two that share a card have gloo."""
     scenarios = ["uneven_labels", "with_other_strategies", "out_of_memory_on_one_rank", "checkpoints_in_shards"]
-    launch([torchrun(ranks)], ranks, tmp_path, *scenarios, card=True)
+    launch([torchrun(ranks)], ranks, tmp_path, *scenarios, "each_way_takes_less_of_a_card", card=True)
 
 
 def test_a_rank_with_memory_on_another_ranks_card_is_named():

@@ -5,7 +5,6 @@ expect next, and none is left waiting. In the same way a rank can ask for weight
 """
 
 import atexit
-import datetime
 import math
 import os
 import time
@@ -20,8 +19,9 @@ from torch import Tensor
 
 from lean_trainer import _torch
 from lean_trainer._errors import summary
+from lean_trainer._ranks.errands import await_errand, run_errand
+from lean_trainer._ranks.launch import TIMEOUT_VARIABLE, is_launched, timeout
 
-TIMEOUT_VARIABLE, _DEFAULT_TIMEOUT = "LEAN_TRAINER_TIMEOUT", 600
 _RETRY, _STOP, _REQUEST = "retry", "stop", "request"
 _PROBE_BYTES = {"cpu": 1 << 20, "cuda": 1 << 25}
 
@@ -36,26 +36,6 @@ class Setback(Exception):
     def __init__(self, cause: BaseException) -> None:
         super().__init__(str(cause))
         self.cause = cause
-
-
-def is_launched() -> bool:
-    return dist.is_available() and (dist.is_initialized() or {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys())
-
-
-def own_card() -> int | None:
-    """The card that the launcher means for this process. More ranks than cards share them."""
-    return (
-        int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count()
-        if is_launched() and "LOCAL_RANK" in os.environ
-        else None
-    )
-
-
-def _timeout() -> datetime.timedelta:
-    text = os.environ.get(TIMEOUT_VARIABLE, str(_DEFAULT_TIMEOUT))
-    if not text.isdecimal() or not int(text):
-        raise ValueError(f"{TIMEOUT_VARIABLE}={text!r} must be a whole number of seconds.")
-    return datetime.timedelta(seconds=int(text))
 
 
 class World:
@@ -96,13 +76,13 @@ class Group(World):
         shared = device.type == "cuda" and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > torch.cuda.device_count()
         backend = "nccl" if device.type == "cuda" and dist.is_nccl_available() and not shared else "gloo"
         if not dist.is_initialized():
-            dist.init_process_group(backend, timeout=_timeout())
+            dist.init_process_group(backend, timeout=timeout())
             atexit.register(_leave)
         elif backend == "nccl" and "nccl" not in dist.get_backend():
             backend = "gloo"
         self.rank, self.size, self.device = dist.get_rank(), dist.get_world_size(), device
-        self._messages = dist.new_group(backend="gloo", timeout=_timeout())
-        self._tensors = dist.new_group(backend=backend, timeout=_timeout())
+        self._messages = dist.new_group(backend="gloo", timeout=timeout())
+        self._tensors = dist.new_group(backend=backend, timeout=timeout())
         self._reduces_in_place = backend == "nccl" or device.type == "cpu"
         self._told = self._broken = False
         self._serve: Callable[[list[Any]], None] | None = None
@@ -145,19 +125,11 @@ class Group(World):
 
     def leave_to_leader(self, what: str, work: Callable[[], None]) -> None:
         self._errands[what] += 1
-        store, key = _torch.rendezvous_store(), f"lean_trainer/{what}/{self._errands[what]}"
+        key = f"lean_trainer/{what}/{self._errands[what]}"
         if self.leads:
-            try:
-                work()
-            except BaseException as error:
-                store.set(key, summary(error))
-                raise
-            store.set(key, "done")
-            return
-        with self._answered():
-            store.wait([key], _timeout())
-        if (outcome := store.get(key).decode()) != "done":
-            raise RuntimeError(f"Rank 0 has failed to {what} ({outcome}).")
+            run_errand(key, work)
+        else:
+            await_errand(key, what)
 
     def request(self, wish: Any) -> None:
         """Returns once it has been served. The others do that at their next message, whatever it is about."""
@@ -193,7 +165,7 @@ class Group(World):
         except RuntimeError as error:
             self._told = self._broken = True
             raise RankFailure(
-                f"Another rank has died, or has not answered in {_timeout().total_seconds():.0f} s, or the link has "
+                f"Another rank has died, or has not answered in {timeout().total_seconds():.0f} s, or the link has "
                 f"failed, so rank {self.rank} stops ({summary(error)}). Resume from the last checkpoint. "
                 f"{TIMEOUT_VARIABLE} sets the time to wait."
             ) from error
