@@ -6,7 +6,7 @@ import inspect
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -33,6 +33,9 @@ from lean_trainer._planning.profiling import initialise_lazy_layers
 from lean_trainer._planning.rules import Rules, traits_of
 from lean_trainer._progress import Progress
 from lean_trainer._ranks.world import world_on
+from lean_trainer._report.figures import Rank
+from lean_trainer._report.ranks import of_fit, of_trials
+from lean_trainer._report.report import MemoryReport
 from lean_trainer._run import Run, Validation
 from lean_trainer._saving.changes import Changes
 from lean_trainer._saving.checkpoint import resuming
@@ -50,6 +53,12 @@ class Result:
     peak_bytes: int
     plan: Plan
     peak_bytes_by_rank: tuple[int, ...] = ()
+    _ranks: tuple[Rank, ...] = field(default=(), repr=False, compare=False)
+
+    @property
+    def memory(self) -> MemoryReport:
+        """Each rank's measured peak, and where the last plan's bytes are. Print it, or call `to_html(path)`."""
+        return self.plan._report(self.peak_bytes, self._ranks, trained=True)
 
 
 class Trainer:
@@ -173,8 +182,9 @@ class Trainer:
         if steps is not None:
             _checks.check_count("steps", steps)
         budgets = usual_budgets(self.budget) if prices is True else _arguments.resolve_prices(prices, self.device)
-        with self.__planned(batch, Wishes(steps=steps or 0, prices=budgets)) as plans:
-            return self.__with_loss_note(Plan._of_phases(plans))
+        with self.__planned(batch, Wishes(steps=steps or 0, prices=budgets, thorough=True)) as plans:
+            ranks = of_trials(self.__job, [plan._account for plan in plans.values()])
+            return dataclasses.replace(self.__with_loss_note(Plan._of_phases(plans)), _ranks=ranks)
 
     def fit(
         self,
@@ -211,10 +221,11 @@ class Trainer:
                 run = Run(job, *parts, self.__meet)
                 with closing(progress), closing(stepper), self.__running(run):
                     run.go(checkpoint)
-            peaks = tuple(job.world.gather("the end of a fit", job.meter.peak))
+            ranks = of_fit(job)
         self.__hooks.fire("on_fit_end")
         last = Plan._of_phases(stepper.plans) if stepper.plans else Plan((), 0)
-        return Result(run.losses, peaks[job.world.rank], self.__with_loss_note(last), peaks)
+        peaks = tuple(rank.usage.peak for rank in ranks)
+        return Result(run.losses, peaks[job.world.rank], self.__with_loss_note(last), peaks, ranks)
 
     def evaluate(self, loader: Iterable[Any]) -> dict[str, Any]:
         """The loss and the metrics in eval mode, as if over one large batch."""

@@ -61,6 +61,14 @@ class Parking(NamedTuple):
     exposed: float
 
 
+class Lives(NamedTuple):
+    """The ticks between which allocations are live. One that is made again has two lives."""
+
+    allocations: Ints
+    starts: Ints
+    ends: Ints
+
+
 class Profile:
     """`scale` is the whole batch's rows over the traced rows."""
 
@@ -114,16 +122,40 @@ class Profile:
         """
         key = (blocks, share, gradients, quota, near)
         if key not in self._peaks:
-            live = self._timeline(blocks)
-            if quota:
-                parked = self.parked(blocks, share, quota)
-                live = live - self._live(parked.leave, parked.back, self._sizes[parked.allocations], self._ticks)
-            live = live @ (1, self.scale * share)
+            live = self.live(blocks, share, quota)
             if gradients != "freed":
                 live += near * (self._arrived if gradients == "arriving" else self.gradient_bytes)
             turn = self.trace.backward_start
             self._peaks[key] = int(live[: turn + 1].max()), int(live[turn:].max())
         return self._peaks[key]
+
+    def live(self, blocks: tuple[Block, ...], share: float, quota: float) -> Floats:
+        """The bytes at each tick of such a pass, without the gradients that have arrived."""
+        live = self._timeline(blocks)
+        if quota:
+            parked = self.parked(blocks, share, quota)
+            live = live - self._live(parked.leave, parked.back, self._sizes[parked.allocations], self._ticks)
+        return live @ (1, self.scale * share)
+
+    def gradients(self, gradients: Gradients) -> Floats:
+        """The bytes of those that have arrived, at each tick."""
+        if gradients == "arriving":
+            return self._arrived
+        return np.full(self._ticks, float(self.gradient_bytes * (gradients == "present")))
+
+    def sizes(self, share: float) -> Floats:
+        return self._sizes @ (1, self.scale * share)
+
+    def lives(self, blocks: tuple[Block, ...]) -> Lives:
+        redone = self._redone(blocks)
+        ends = self._ends(self._in_force(redone))
+        for again in redone:
+            ends[again.inputs] = np.maximum(ends[again.inputs], again.released.max(initial=0))
+        return Lives(
+            np.concatenate([np.arange(len(ends)), *(r.allocations for r in redone)]),
+            np.concatenate([self._born, *(np.full(len(r.allocations), r.begins) for r in redone)]),
+            np.concatenate([ends, *(r.released for r in redone)]),
+        )
 
     def parked(self, blocks: tuple[Block, ...], share: float, quota: float) -> Parking:
         """Each leaves when the next one is saved, and is back when the next one is needed."""
@@ -139,7 +171,7 @@ class Profile:
                 spaced[again.inputs] = True
                 held[again.inputs] = np.minimum(held[again.inputs], span.end)
                 needed[again.inputs] = np.minimum(needed[again.inputs], again.begins)
-            sizes = self._sizes @ (1, self.scale * share)
+            sizes = self.sizes(share)
             found = np.flatnonzero((held < self._ticks) & (sizes >= SMALLEST_PARKED))
             found = found[np.argsort(held[found], kind="stable")]
             count = int((sizes[found].cumsum() - sizes[found] < quota).sum())
@@ -157,6 +189,9 @@ class Profile:
             again = self._recomputation(span)
             if again.begins < self._ticks:
                 yield span.start, int(self._packed[again.saves].max(initial=span.start)), again.begins
+
+    def _redone(self, blocks: tuple[Block, ...]) -> list[_Recomputation]:
+        return [self._recomputation(span) for block in blocks for span in self.spans.get(block, ())]
 
     def _in_force(self, redone: list[_Recomputation]) -> NDArray[np.bool_]:
         in_force = np.ones(len(self._saved), dtype=bool)
@@ -193,17 +228,9 @@ class Profile:
     def _timeline(self, blocks: tuple[Block, ...]) -> Floats:
         """The fixed and the scaled bytes that are live at each tick."""
         if blocks not in self._timelines:
-            redone = [self._recomputation(span) for block in blocks for span in self.spans.get(block, ())]
-            ends = self._ends(self._in_force(redone))
-            for again in redone:
-                ends[again.inputs] = np.maximum(ends[again.inputs], again.released.max(initial=0))
-            live = self._live(
-                np.concatenate([self._born, *(np.full(len(r.allocations), r.begins) for r in redone)]),
-                np.concatenate([ends, *(r.released for r in redone)]),
-                np.concatenate([self._sizes, *(self._sizes[r.allocations] for r in redone)]),
-                self._ticks,
-            )
-            for again in redone:
+            lives = self.lives(blocks)
+            live = self._live(lives.starts, lives.ends, self._sizes[lives.allocations], self._ticks)
+            for again in self._redone(blocks):
                 if again.begins < self._ticks:
                     live[again.begins] += again.overshoot
             self._timelines[blocks] = live

@@ -6,10 +6,11 @@ it does with `.item()` or with branches on data.
 """
 
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -20,9 +21,20 @@ from lean_trainer._errors import DoubleBackward
 from lean_trainer._guards import fetching_weights
 from lean_trainer._memory.storages import new_storages, storage_ids, storages_of, tensors_in
 from lean_trainer._optim.in_backward import on_gradient
+from lean_trainer._optim.masters import SIXTEEN_BITS
 from lean_trainer._patching import can_patch, patched
 
 NEVER = 1 << 60
+_CONVERT, _CLONE = torch.ops.aten._to_copy.default, torch.ops.aten.clone.default
+
+
+class Source(NamedTuple):
+    """What a tensor is a copy of. An input is what the pass was given or found, and is no weight."""
+
+    kind: Literal["weight", "input", "activation"]
+    name: str = ""
+    #: Tells apart those of one name.
+    key: int = 0
 
 
 @dataclass
@@ -37,6 +49,11 @@ class Allocation:
     kept: bool = False
     #: Whether compiled code would store it too: a heavy operator reads it, or it is a mask.
     essential: bool = False
+    #: What it is a copy of, and whether that is a 16-bit copy of something wider.
+    source: Source | None = None
+    narrowed: bool = False
+    #: Whether it becomes a parameter's gradient.
+    gradient: bool = False
 
 
 @dataclass
@@ -113,7 +130,7 @@ class Tracer(_torch.TorchDispatchMode):
         model: nn.Module,
         device: torch.device,
         parameters: list[Tensor],
-        batch: Iterable[Tensor],
+        batch: Mapping[str, Tensor],
         rows: int,
         *,
         keep: bool,
@@ -125,7 +142,8 @@ class Tracer(_torch.TorchDispatchMode):
         self._weight_shapes = {_outline(parameter) for parameter in parameters}
         # A pass that differentiates itself computes with what it saved, so it must get the real values.
         self._keep = keep
-        self._from_batch = storage_ids(list(batch))
+        self._from_batch = storage_ids(list(batch.values()))
+        self._given = {key: name for name, tensor in batch.items() for key in storage_ids(tensor)}
         self._live: dict[int, tuple[int, Any]] = {}
         self._stack = [self.trace.root]
         self._hidden = False
@@ -176,6 +194,8 @@ class Tracer(_torch.TorchDispatchMode):
         for tensor, storage in new_storages(op, inputs, result):
             if storage.device == self._device:
                 self._allocate(tensor, storage, from_batch)
+                if op is _CONVERT or op is _CLONE:
+                    self._note_copy(inputs[0], tensor)
         if from_batch:
             self._from_batch |= storage_ids(result)
         for tensor in (*inputs, *tensors_in(result)):
@@ -203,6 +223,29 @@ class Tracer(_torch.TorchDispatchMode):
 
         self._live[key] = (len(self.trace.allocations), weakref.ref(storage, free))
         self.trace.allocations.append(allocation)
+
+    def _note_copy(self, original: Tensor, copy: Tensor) -> None:
+        if self.now > self.trace.backward_start or not (keys := storage_ids(original)):
+            return
+        key, allocation = min(keys), self.trace.allocations[-1]
+        narrowed = copy.dtype in SIXTEEN_BITS and original.is_floating_point() and original.element_size() > 2
+        if key in self._live:
+            index = self._live[key][0]
+            source = self.trace.allocations[index].source or Source("activation", self._stack[-1].name, index)
+        elif key in self._given:
+            source = Source("input", self._given[key])
+        elif not narrowed:
+            return
+        elif key in self._weights:
+            source = Source("weight")
+        else:
+            source = Source("input", f"a tensor of shape {list(original.shape)}", key)
+        if narrowed or (source.kind == "input" and copy.dtype is original.dtype):
+            allocation.source, allocation.narrowed = source, narrowed
+
+    @cached_property
+    def _weights(self) -> set[int]:
+        return storage_ids(self._parameters)
 
     def _touch(self, tensor: Tensor, work: Op) -> None:
         for storage in storages_of(tensor):
@@ -281,6 +324,8 @@ class Tracer(_torch.TorchDispatchMode):
 
     def _arrive(self, parameter: Tensor) -> None:
         self.trace.arrivals[parameter] = self._tick()
+        for index in self._indices(parameter.grad):
+            self.trace.allocations[index].gradient = True
         parameter.grad = None
 
 

@@ -7,6 +7,7 @@ import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 
 import torch
 
@@ -39,8 +40,17 @@ class CudaMeter(Meter):
         self._outer_fraction = 1.0
         self._outside = 0
         self._looked = {True: 0.0, False: 0.0}
-        self._warned = self._lifted = False
+        self._warned = self._lifted = self._assumed = False
+        self._highest = Reading()
         self.budget = budget if budget is not None else torch.cuda.mem_get_info(device)[0]
+
+    @property
+    def highest(self) -> Reading:
+        return self._highest
+
+    @property
+    def context(self) -> int:
+        return self._context
 
     def room_in(self, budget: int) -> int:
         cap = budget - CONTEXT_MARGIN
@@ -48,7 +58,7 @@ class CudaMeter(Meter):
 
     @contextmanager
     def session(self) -> Iterator[None]:
-        self.peak, self._looked = 0, {True: 0.0, False: 0.0}
+        self.peak, self._highest, self._looked = 0, Reading(), {True: 0.0, False: 0.0}
         self._outer_fraction = torch.cuda.get_per_process_memory_fraction(self._device)
         segments = nullcontext() if sys.platform == "win32" else _torch.expandable_segments()
         with torch.cuda.device(self._device), segments, reusing_pinned_pages():
@@ -139,7 +149,12 @@ class CudaMeter(Meter):
             torch.cuda.reset_peak_memory_stats(self._device)
 
     def _read_peak(self, reading: Reading) -> None:
-        reading.peak = self._reserved("peak") + self._context
+        stats = torch.cuda.memory_stats_as_nested_dict(self._device)
+        reserved, allocated = (int(stats[kind]["all"]["peak"]) for kind in ("reserved_bytes", "allocated_bytes"))
+        reading.peak, reading.cache = reserved + self._context, max(0, reserved - allocated)
+        reading.context, reading.assumed = self._context, self._assumed
+        if (reading.peak, reading.tensors) > (self._highest.peak, self._highest.tensors):
+            self._highest = replace(reading)
         self.peak = max(self.peak, reading.peak)
 
     def _outside_allocator(self) -> int:
@@ -153,6 +168,7 @@ class CudaMeter(Meter):
     def _read_context(self) -> None:
         self._outside = self._outside_allocator()
         shown = driver_bytes(self._device)
+        self._assumed = shown is None
         self._context = min(self._outside, CONTEXT_ALLOWANCE) if shown is None else shown - self._reserved("current")
 
 

@@ -16,6 +16,15 @@ class Reading:
     """The peak of one measured stretch of work, filled in when it ends."""
 
     peak: int = 0
+    #: What of it the allocator held beyond the most that tensors took, and what the process held outside the allocator.
+    cache: int = 0
+    context: int = 0
+    #: Whether the context is an allowance, because the driver does not tell it.
+    assumed: bool = False
+
+    @property
+    def tensors(self) -> int:
+        return self.peak - self.cache - self.context
 
 
 class Meter(ABC):
@@ -31,6 +40,16 @@ class Meter(ABC):
     @property
     def room(self) -> int:
         return self.room_in(self.budget)
+
+    @property
+    def highest(self) -> Reading:
+        """The session's peak, in its parts."""
+        return Reading(self.peak)
+
+    @property
+    def context(self) -> int:
+        """The share of `foreign_bytes` that is no tensor."""
+        return 0
 
     @abstractmethod
     def room_in(self, budget: int) -> int:

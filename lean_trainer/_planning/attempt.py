@@ -12,6 +12,7 @@ from lean_trainer._costs.machine import machine_for
 from lean_trainer._errors import OtherRows, Unsuitable
 from lean_trainer._job import Job
 from lean_trainer._memory import link
+from lean_trainer._memory.meter import Reading
 from lean_trainer._planning.catalogue import Catalogue, arithmetic
 from lean_trainer._planning.rules import Rules
 from lean_trainer._planning.sandbox import released
@@ -50,6 +51,8 @@ class Attempt:
         self._limit = limit
         self._too_large: set[object] = set()
         self._peaks: dict[object, int] = {}
+        #: What the last trial of each candidate measured.
+        self.readings: dict[object, Reading] = {}
         self._shortfalls: dict[object, int] = {}
         self._timed: set[object] = set()
         #: The pieces and formats that code has been compiled for, and how many such it is worth compiling.
@@ -204,9 +207,10 @@ class Attempt:
         try:
             if (candidate.key, room) not in self._peaks and self.learn_how_losses_add(candidate):
                 timing = self.job.device.type == "cuda" and candidate.basis not in self._timed
-                peak = run_trial(self.job, candidate.strategies, candidate.grain, self.batch, room, timing=timing)
+                reading = run_trial(self.job, candidate.strategies, candidate.grain, self.batch, room, timing=timing)
                 self._timed.add(candidate.basis)
-                self._peaks[candidate.key, room] = max(peak, floor)
+                self._peaks[candidate.key, room] = max(reading.peak, floor)
+                self.readings[candidate.key] = reading
                 if "fused" in candidate.basis.mode:
                     self.compiled_for.add(_compilation(candidate))
                     self.most_compilations = max(self.most_compilations, len(self.compiled_for))

@@ -1,9 +1,11 @@
 """The planner's answer, as plain data."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from lean_trainer._memory.sizes import format_bytes
+from lean_trainer._report.figures import Account, Figures, Rank, Section, Verdict, Why
+from lean_trainer._report.report import MemoryReport
 from lean_trainer.strategies.base import FIDELITIES, Strategy
 
 
@@ -46,6 +48,9 @@ class Plan:
     _planning_excess: int = 0
     #: With several optimizers, each one's own plan.
     _phases: tuple[tuple[str, "Plan"], ...] = ()
+    #: For the report. A checkpoint stores neither.
+    _account: Account | None = None
+    _ranks: tuple[Rank, ...] = ()
 
     @classmethod
     def _of_phases(cls, plans: Mapping[str | None, "Plan"]) -> "Plan":
@@ -70,6 +75,21 @@ class Plan:
     @property
     def fidelity(self) -> str:
         return fidelity_of(self.strategies)
+
+    @property
+    def memory(self) -> MemoryReport:
+        """Where a step's bytes are, and what each strategy saves. Print it, or call `to_html(path)`."""
+        return self._report(self.predicted_bytes, self._ranks, trained=False)
+
+    def _report(self, peak: int, ranks: tuple[Rank, ...], *, trained: bool) -> MemoryReport:
+        plans: Sequence[tuple[str | None, Plan]] = self._phases or [(None, self)]
+        sections = tuple(plan._section(phase) for phase, plan in plans if plan.predicted_bytes)
+        trials = sorted((s.account.trial for s in sections if s.account), key=lambda trial: trial.usage.peak)
+        return MemoryReport(Figures(peak, ranks or tuple(trials[-1:]), sections, trained and bool(ranks)))
+
+    def _section(self, phase: str | None) -> Section:
+        given = tuple(Verdict(strategy.name, True, Why.GIVEN, strategy.describe()) for strategy in self.strategies)
+        return Section(phase, self.fidelity, self._account.verdicts if self._account else given, self._account)
 
     def _identity(self) -> object:
         return tuple(map(repr, self.strategies)), self._grain, self._phases

@@ -13,6 +13,7 @@ from lean_trainer._job import Job
 from lean_trainer._memory import link
 from lean_trainer._memory.sizes import format_bytes
 from lean_trainer._planning import explain
+from lean_trainer._planning.accounting import Occasion, account_for
 from lean_trainer._planning.attempt import Attempt, Tried
 from lean_trainer._planning.plan import Plan, fidelity_of
 from lean_trainer._planning.prices import price_list
@@ -45,6 +46,8 @@ class Wishes:
     steps: int = 0
     #: The budgets of a price list.
     prices: Sequence[int] | None = None
+    #: Whether the report is worth a profile that the search has not needed.
+    thorough: bool = False
 
 
 class Planner:
@@ -183,8 +186,16 @@ class Planner:
             return None
         # A plan that is checked again in mid-run has already had larger batches.
         peak = max(tried.peak, plan.predicted_bytes * (plan is self._last))
+        level = max(self._rules.levels()[0], plan.fidelity, key=FIDELITIES.index)
+        account = account_for(Occasion(attempt, self._rules, tried, level, job.meter.room, None), plan._account)
         return replace(
-            plan, predicted_bytes=peak, _budget=job.meter.budget, _device=str(job.device), _planning_excess=0
+            plan,
+            predicted_bytes=peak,
+            _budget=job.meter.budget,
+            _device=str(job.device),
+            _planning_excess=0,
+            _account=account,
+            _ranks=(),
         )
 
     def _try_given(self, attempt: Attempt, plan: Plan) -> Tried | None:
@@ -263,6 +274,7 @@ class Planner:
             prices=() if wishes.prices is None else price_list(attempt, tried, level, wishes.prices),
             _repaid_from=race.repaid_from,
             _planning_excess=peak - tried.peak,
+            _account=account_for(Occasion(attempt, self._rules, tried, level, room, race, wishes.thorough)),
         )
 
     def _warn_of_descent(self, attempt: Attempt, chosen: Candidate, level: str) -> None:

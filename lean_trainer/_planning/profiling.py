@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -76,9 +77,7 @@ def profile(
             job.findings.random |= effects.random
             job.findings.finite = finite
             job.findings.compiles_by_shape |= trace.cudnn_attention
-            resting = set(job.resting())
-            sizes = {p: p.numel() * dtypes[p].itemsize for p in dtypes if p.requires_grad and p not in resting}
-            measured = Profile(trace, rows / count, sizes)
+            measured = Profile(trace, rows / count, _gradient_sizes(job, dtypes))
             _take_precautions(job, batch, _CHEAP_COPY * measured.peaks((), 1.0, "freed")[0])
             facts = (effects.random, effects.stateful, finite)
             standing = (
@@ -91,6 +90,31 @@ def profile(
     if cut_failed and job.cutter.guess_again(batch, runs_on_two_rows):
         raise OtherRows
     raise failure
+
+
+def profile_like(basis: Basis, strategies: Sequence[Strategy], batch: Any) -> Basis:
+    """A profile on the same rows under other strategies, for comparison. Planning learns nothing from it."""
+    job, count = basis.job, round(basis.rows / basis.profile.scale)
+    sample = job.cutter.head(batch, count) if count < basis.rows else batch
+    findings, peak = job.findings, job.meter.peak
+    job.findings = replace(findings, written=dict(findings.written))
+    try:
+        with applied(job, strategies, trial=True) as setup:
+            _check_weights_fit(job, setup, job.meter.room)
+            setup._holders.clear()
+            with job.meter.measure(job.meter.room):
+                dtypes = arrange(job, setup)
+                trace, _, finite = _record(job, setup, sample, count)
+    finally:
+        job.findings, job.meter.peak = findings, peak
+    measured = Profile(trace, basis.profile.scale, _gradient_sizes(job, dtypes))
+    facts = (basis.random, basis.stateful, finite, basis.foreign_bytes, basis.landing_bytes)
+    return Basis(job, measured, basis.machine, dtypes, setup._compute_dtype, basis.rows, *facts)
+
+
+def _gradient_sizes(job: Job, dtypes: dict[Tensor, torch.dtype]) -> dict[Tensor, int]:
+    resting = set(job.resting())
+    return {p: p.numel() * dtypes[p].itemsize for p in dtypes if p.requires_grad and p not in resting}
 
 
 def _check_weights_fit(job: Job, setup: Setup, limit: int | None) -> None:
@@ -124,7 +148,7 @@ def _row_counts(rows: int, whole_first: bool) -> list[int]:
 
 def _record(job: Job, setup: Setup, batch: Any, rows: int) -> tuple[Trace, Effects, bool]:
     forward = Forward(job, setup)
-    given = [tensor for _, tensor in _batches.tensors(batch)]
+    given = {"batch" + "".join(f"[{key!r}]" for key in path): tensor for path, tensor in _batches.tensors(batch)}
     finite = []
 
     def loss() -> Tensor:

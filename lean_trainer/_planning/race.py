@@ -25,6 +25,8 @@ class Race:
     #: Why an accelerator is not tried again in this job, and why one was not tried this time.
     verdicts: dict[str, str] = field(default_factory=dict)
     postponed: dict[str, str] = field(default_factory=dict)
+    #: Those whose verdict is a failure, and not a defeat.
+    failed: set[str] = field(default_factory=set)
     #: The shortest run that would repay one of the latter, and the time that went into trying the others.
     repaid_from: int | None = None
     seconds: float = 0.0
@@ -73,6 +75,7 @@ class Race:
                 )
         except Exception as error:
             released(error)
+            self.failed.add(name)
             self.verdicts[name] = error.reason if isinstance(error, Unsuitable) else summary(error)
         catalogue.added = before
         return best

@@ -16,6 +16,7 @@ from lean_trainer._costs.stopwatch import Stopwatch
 from lean_trainer._errors import Unsuitable
 from lean_trainer._job import Job
 from lean_trainer._memory import link
+from lean_trainer._memory.meter import Reading
 from lean_trainer._planning.sandbox import sandbox
 from lean_trainer._planning.search import Candidate, Choice
 from lean_trainer._preparation import prepared
@@ -45,7 +46,9 @@ def _runs_to_settle(step: Step) -> int:
     return 2 if keeping.away or keeping.fetched or (compiler and compiler.replayer) else 1
 
 
-def run_trial(job: Job, strategies: Choice, grain: int, batch: Any, room: int | None, *, timing: bool = False) -> int:
+def run_trial(
+    job: Job, strategies: Choice, grain: int, batch: Any, room: int | None, *, timing: bool = False
+) -> Reading:
     """The peak of a real step, beside the optimizer's state to come. With `timing`, it also times the operators."""
     batches = [batch] * min(job.accumulate, 2)
     with ExitStack() as stack:
@@ -63,7 +66,7 @@ def run_trial(job: Job, strategies: Choice, grain: int, batch: Any, room: int | 
         if step.setup._keeping.absent and math.isnan(outcome.loss) and job.findings.finite:
             culprit = next(strategy for strategy in strategies if strategy._fetches and not strategy._idle)
             raise Unsuitable(culprit.name, "code outside torch reads a weight")
-    return reading.peak
+    return reading
 
 
 def _warm_up(job: Job, step: Step, batches: Sequence[Any]) -> None:

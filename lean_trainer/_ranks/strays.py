@@ -27,8 +27,14 @@ def strays(seats: Sequence[Seat], rank: int, table: Iterable[tuple[int, str, int
     ]
 
 
+def find_strays(world: World, device: torch.device) -> list[str]:
+    """Those on this rank's card. Every rank must ask."""
+    if world.size == 1 or device.type != "cuda":
+        return []
+    seats = world.gather("the cards", (socket.gethostname(), os.getpid(), card_id(device)))
+    return strays(seats, world.rank, driver_table())
+
+
 def warn_of_strays(world: World, device: torch.device) -> None:
-    if world.size > 1 and device.type == "cuda":
-        seats = world.gather("the cards", (socket.gethostname(), os.getpid(), card_id(device)))
-        for message in strays(seats, world.rank, driver_table()):
-            warnings.warn(message, stacklevel=2)
+    for message in find_strays(world, device):
+        warnings.warn(message, stacklevel=2)
