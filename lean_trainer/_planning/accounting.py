@@ -7,7 +7,7 @@ from lean_trainer._memory.sizes import format_bytes
 from lean_trainer._planning.alternatives import Alternatives, Comparison, estimate
 from lean_trainer._planning.breakdown import Anatomy
 from lean_trainer._planning.curve import curve
-from lean_trainer._planning.verdicts import Judge, Occasion
+from lean_trainer._planning.verdicts import NOISE, Judge, Occasion
 from lean_trainer._report.figures import THE_WEIGHTS, Account, Breakdown, Copies
 from lean_trainer._report.ranks import this_rank
 
@@ -28,7 +28,7 @@ def account_for(occasion: Occasion, earlier: Account | None = None) -> Account:
     alternatives = Alternatives(occasion.attempt, chosen, occasion.level)
     judge = Judge(occasion, alternatives)
     verdicts = judge.verdicts()
-    notes = [*_on_late_state(alternatives), *_on_copies(alternatives, breakdown, judge.comparisons)]
+    notes = [*_on_late_state(alternatives), *_on_copies(alternatives, breakdown, judge.precisions)]
     if occasion.race is None:
         notes.append("The plan was not searched for here: it came through plan=, a checkpoint or another rank.")
     if abs(trial.usage.tensors - sum(breakdown.parts.values())) > _ROUGH * trial.usage.tensors:
@@ -58,17 +58,16 @@ def _on_late_state(alternatives: Alternatives) -> Iterator[str]:
     yield f"{note} The plan has counted it from the start."
 
 
-def _on_copies(alternatives: Alternatives, breakdown: Breakdown, comparisons: dict[str, Comparison]) -> Iterator[str]:
+def _on_copies(alternatives: Alternatives, breakdown: Breakdown, precisions: dict[str, Comparison]) -> Iterator[str]:
     chosen = alternatives.chosen
     if kept := _listed(breakdown.copies, estimate(chosen)):
         yield f"The forward pass retains {kept}."
-    for name, found in comparisons.items():
-        option = next(strategy for strategy in found.using.strategies if strategy.name == name)
-        if option._arithmetic() is None or found.bytes <= 0:
+    for name, found in precisions.items():
+        if found.bytes < NOISE * estimate(found.lacking):
             continue
-        more = f"{format_bytes(found.bytes)} more than {format_bytes(estimate(found.lacking))}"
-        if alternatives.has(option):
-            yield f"{name} costs memory here: {more} without it."
+        more = f"{format_bytes(found.bytes)} more than the {format_bytes(estimate(found.lacking))} of full precision"
+        if any(strategy.name == name for strategy in chosen.strategies):
+            yield f"{name} costs memory here: {more}."
         else:
             kept = _listed(Anatomy(found.using.cost).copies(), found.bytes)
             yield f"{name} would cost memory here: {more}." + f" It would retain {kept}." * bool(kept)

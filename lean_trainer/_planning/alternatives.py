@@ -98,7 +98,11 @@ class Alternatives:
     def compare(self, option: Strategy) -> Comparison | None:
         if other := self._costed(self.toggled(option)):
             return Comparison(self.chosen, other) if self.has(option) else Comparison(other, self.chosen)
-        for entry in sorted(self.profiles, key=lambda entry: len(entry.strategies)) if option.profiled else ():
+        return self._compare_alone(option) if option.profiled else None
+
+    def _compare_alone(self, option: Strategy) -> Comparison | None:
+        """From any two profiles that differ only in that strategy."""
+        for entry in sorted(self.profiles, key=lambda entry: len(entry.strategies)):
             rest = tuple(strategy for strategy in entry.strategies if strategy.name != option.name)
             if entry.basis and len(rest) < len(entry.strategies):
                 using, lacking = self.cost(entry.basis, entry.strategies, 0), self._costed(rest, grain=0)
@@ -113,31 +117,36 @@ class Alternatives:
         forms = set(map(repr, wanted))
         return max(found, key=lambda e: (e.basis is not None, forms == set(map(repr, e.strategies))), default=None)
 
-    def add_profile(self, option: Strategy) -> None:
-        """Profiles the plan with that strategy toggled, unless the search has."""
-        strategies = self.toggled(option)
-        if self.profile_of(strategies):
-            return
-        entry = Measured(tuple(strategy for strategy in strategies if strategy.profiled))
-        # What stands in for an accelerator has no time of its own, so both sides go without those.
-        entry.strategies = tuple(s for s in entry.strategies if s._traced() is not None or s._idle)
-        if self.profile_of(entry.strategies):
-            return
-        aids = tuple(strategy for strategy in strategies if strategy._last_resort)
-        for _ in range(2):
-            try:
-                entry.basis = profile_like(self.chosen.basis, (*entry.strategies, *aids), self._attempt.batch)
-                entry.error = None
-                break
-            except (DoubleBackward, Uninvited):
-                return
-            except Exception as error:
-                entry.error = released(error)
-            amended = not (entry.lacked_room or self.has(option)) and option._amended(entry.error, required=False)
-            if not amended:
-                break
-            entry.strategies = tuple(amended if s.name == option.name else s for s in entry.strategies)
-        self.profiles.append(entry)
+    def bare(self, option: Strategy) -> Choice:
+        """The plan with neither a strategy nor its rivals."""
+        return tuple(strategy for strategy in self.toggled(option) if strategy.name != option.name)
+
+    def compare_with_bare(self, option: Strategy) -> Comparison | None:
+        """What a strategy does by itself, where the plan has a rival of it."""
+        using, lacking = self._costed(self.toggled(option)), self._costed(self.bare(option))
+        return Comparison(using, lacking) if using and lacking else self._compare_alone(option)
+
+    def add_profiles(self, option: Strategy) -> None:
+        """Profiles the plan with that strategy and without it, unless the search has."""
+        for strategies in (self.toggled(option), self.bare(option)):
+            # Compiled code has no profile of its own. Such a plan is compared without it.
+            profiled = tuple(s for s in strategies if s.profiled and (s._traced() or s._idle))
+            aids = tuple(strategy for strategy in strategies if strategy._last_resort)
+            if self.profile_of(profiled) is None:
+                with suppress(DoubleBackward, Uninvited):
+                    self.profiles.append(self._profiled(profiled, aids, option))
+
+    def _profiled(self, strategies: Choice, aids: Choice, option: Strategy) -> Measured:
+        try:
+            return Measured(strategies, profile_like(self.chosen.basis, (*strategies, *aids), self._attempt.batch))
+        except Exception as error:
+            entry = Measured(strategies, error=released(error))
+            amended = option in strategies and not entry.lacked_room and option._amended(error, required=False)
+        return (
+            self._profiled(tuple(amended if s is option else s for s in strategies), aids, amended)
+            if amended
+            else entry
+        )
 
     def failure(self, option: Strategy) -> Exception | None:
         """What stopped the profile of the plan with that strategy toggled, or one of it alone."""

@@ -1,5 +1,6 @@
 """Speed against budget, from a few forms of each strategy. A price list searches them all, and takes far longer."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -15,6 +16,8 @@ from lean_trainer.strategies.base import Strategy
 _BEAM = 5
 #: A slower plan is worth a point if it takes this share of the memory.
 _LEANER = 0.97
+#: A strategy must gain this much time, or it only lengthens the list.
+_SIMPLER = 1.01
 
 
 def curve(occasion: Occasion, alternatives: Alternatives) -> tuple[Point, ...]:
@@ -38,7 +41,7 @@ def curve(occasion: Occasion, alternatives: Alternatives) -> tuple[Point, ...]:
 
     def point(candidate: Candidate, size: float) -> Point:
         used = (s for s in sorted(candidate.strategies, key=lambda s: s.order) if not s._idle)
-        names = {s.name: s.describe().partition(";")[0] * (forms[s.name] > 1) for s in used}
+        names = {s.name: re.split("[;,]", s.describe())[0] * (forms[s.name] > 1) for s in used}
         return Point(_budget_for(meter, int(size)), chosen.seconds / candidate.seconds, names, candidate is chosen)
 
     points = [point(c, scaled(c)) for c in leaner if scaled(c) < occasion.tried.peak]
@@ -92,7 +95,7 @@ def _rungs(axis: Axis) -> list[Strategy]:
 def _front(candidates: Iterable[Candidate]) -> list[Candidate]:
     """From the fastest to the leanest, without those that another beats in both."""
     front: list[Candidate] = []
-    for candidate in sorted(candidates, key=lambda c: (c.seconds, estimate(c))):
+    for candidate in sorted(candidates, key=lambda c: (c.seconds * _SIMPLER ** len(c.strategies), estimate(c))):
         if not front or estimate(candidate) < _LEANER * estimate(front[-1]):
             front.append(candidate)
     return front

@@ -85,7 +85,7 @@ class Plan:
         plans: Sequence[tuple[str | None, Plan]] = self._phases or [(None, self)]
         sections = tuple(plan._section(phase) for phase, plan in plans if plan.predicted_bytes)
         trials = sorted((s.account.trial for s in sections if s.account), key=lambda trial: trial.usage.peak)
-        return MemoryReport(Figures(peak, ranks or tuple(trials[-1:]), sections, trained and bool(ranks)))
+        return MemoryReport(Figures(peak, ranks or tuple(() if trained else trials[-1:]), sections, trained))
 
     def _section(self, phase: str | None) -> Section:
         given = tuple(Verdict(strategy.name, True, Why.GIVEN, strategy.describe()) for strategy in self.strategies)

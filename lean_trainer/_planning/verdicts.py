@@ -15,7 +15,7 @@ from lean_trainer._report.figures import Verdict, Why
 from lean_trainer.strategies.base import Strategy
 
 #: Smaller differences in the peak or the time are the estimate's noise.
-_NOISE = 0.01
+NOISE = 0.01
 
 
 @dataclass(frozen=True)
@@ -36,8 +36,8 @@ class Judge:
         self._occasion, self._alternatives = occasion, alternatives
         self._job, self._catalogue = occasion.attempt.job, occasion.attempt.catalogue
         self._traits = traits_of(self._job)
-        #: What each verdict's figures rest on.
-        self.comparisons: dict[str, Comparison] = {}
+        #: For each strategy that only changes the arithmetic, the step with it and in full precision.
+        self.precisions: dict[str, Comparison] = {}
 
     def verdicts(self) -> tuple[Verdict, ...]:
         rules, alternatives = self._occasion.rules, self._alternatives
@@ -123,21 +123,25 @@ class Judge:
             expected = "it was not expected to repay its trial" if link.is_remote(self._job.device) else ""
             reason = race.postponed.get(name) or expected or "on the CPU it is used only where strategies= names it"
             return _verdict(option, False, Why.NOT_TRIED, None, reason)
-        if found and found.bytes > _NOISE * estimate(found.lacking):
+        if found and found.bytes > NOISE * estimate(found.lacking):
             larger = f"the step would take {format_bytes(estimate(found.using))}"
             return _verdict(option, False, Why.COSTS_MEMORY, found, detail, larger)
         if race is None:
             return _verdict(option, False, Why.NOT_TRIED, found, "the given plan fits", detail, lack)
         strained = any(map(self._catalogue.is_a_burden, alternatives.chosen.strategies))
-        slower = found and found.time > 1 + _NOISE and (strained or rivals or option._arithmetic())
+        slower = found and found.time > 1 + NOISE and (strained or rivals or option._arithmetic())
         why = Why.SLOWER if slower else Why.NOT_NEEDED
         return _verdict(option, False, why, found, detail or "the plan fits without it", lack)
 
     def _compare(self, option: Strategy) -> Comparison | None:
-        if self._occasion.thorough and _is_cheap_to_profile(option):
-            self._alternatives.add_profile(option)
-        if found := self._alternatives.compare(option):
-            self.comparisons[option.name] = found
+        alternatives = self._alternatives
+        if not _is_cheap_to_profile(option):
+            return alternatives.compare(option)
+        if self._occasion.thorough:
+            alternatives.add_profiles(option)
+        found = alternatives.compare(option)
+        if by_itself := alternatives.compare_with_bare(option) if alternatives.rivals(option) else found:
+            self.precisions[option.name] = by_itself
         return found
 
     def _unmeasured(self, option: Strategy, what: str) -> str:

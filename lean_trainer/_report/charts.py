@@ -1,10 +1,10 @@
-"""The page's two pictures. Positions are in percent, so they fill any window and their text keeps its size."""
+"""The page's pictures. Positions are in percent, so they fill any window and their text keeps its size."""
 
 import math
 from collections.abc import Iterator, Sequence
 
 from lean_trainer._report import wording
-from lean_trainer._report.figures import Part, Point, Timeline
+from lean_trainer._report.figures import Block, Part, Point, Timeline
 from lean_trainer._report.markup import Content, Markup, tag
 from lean_trainer._report.wording import size
 
@@ -84,8 +84,30 @@ def speed_against_budget(points: Sequence[Point], budget: int) -> Markup:
     )
 
 
-def _chart(description: str, *content: Content) -> Markup:
-    picture = tag("svg", content, width="100%", height=250, role="img", aria_label=description)
+def by_block(blocks: Sequence[Block]) -> Markup:
+    top, width = _HEADROOM * max(max(b.saved_bytes, b.peak_bytes) for b in blocks), 100 / len(blocks)
+
+    def column(at: int, block: Block) -> Markup:
+        place = {"x": f"{(at + 0.1) * width:.3f}", "width": f"{0.8 * width:.3f}"}
+        bars = (
+            tag("rect", **place, y=f"{_down(amount, top):.2f}", height=f"{100 * amount / top:.2f}", class_=fill)
+            for fill, amount in (("lt-saved", block.saved_bytes), (colour(Part.ACTIVATIONS), block.peak_bytes))
+        )
+        return tag("g", tag("title", f"{block.name}: {size(block.peak_bytes)} of {size(block.saved_bytes)}"), bars)
+
+    return _chart(
+        f"The activations of {len(blocks)} blocks",
+        _rules([(at, _amount(at)) for at in _ticks(top)], top),
+        _stretched(column(at, block) for at, block in enumerate(blocks)),
+        _label("blocks, in the order of the forward pass", 50, 100, dy=18),
+        height=120,
+    )
+
+
+def _chart(description: str, *content: Content, height: int = 250) -> Markup:
+    picture = tag(
+        "svg", content, width="100%", height=height, style=f"height:{height}px", role="img", aria_label=description
+    )
     return tag("div", picture, class_="lt-chart")
 
 

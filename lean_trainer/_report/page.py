@@ -7,8 +7,8 @@ from lean_trainer._report.figures import Account, Block, Figures, Part, Point, R
 from lean_trainer._report.markup import Content, Markup, joined, tag
 from lean_trainer._report.wording import MEASURED, PREDICTED, size
 
-#: Longer tables of blocks fold their remainder away.
-_OPEN_ROWS = 16
+#: Fewer blocks are read more easily from their table.
+_WORTH_A_PICTURE = 6
 _HEAD = (
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
     """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
@@ -70,7 +70,7 @@ def _timeline(account: Account) -> Iterator[Content]:
     context = " The budget's line is what the context leaves of it." * bool(trial.usage.context)
     yield _heading("Memory over a step", PREDICTED)
     yield charts.over_a_step(timeline, trial.budget - trial.usage.context)
-    yield tag("p", (tag("span", _key(charts.colour(part)), part.value) for part in shown), class_="lt-legend")
+    yield _legend({charts.colour(part): part.value for part in shown})
     yield tag("p", f"The tensors of a pass, operator by operator.{passes}{context}")
 
 
@@ -91,32 +91,22 @@ def _peak(account: Account) -> Iterator[Content]:
 def _blocks(blocks: Sequence[Block]) -> Iterator[Content]:
     if not blocks:
         return
-    kinds = ["", "lt-number", "lt-number", "lt-share"]
-    whole = max(max(block.saved_bytes, block.peak_bytes) for block in blocks)
+    columns, kinds = ["block", "at the peak", "saves"], ["", "lt-number", "lt-number"]
 
-    def row(run: Sequence[Block]) -> Markup:
-        first = run[0]
-        name: list[Content] = [_name(first.name), [" to ", _name(run[-1].name)] * (len(run) > 1)]
-        remarks = (
-            [first.kind] * bool(first.kind)
-            + [f"each of {len(run)}"] * (len(run) > 1)
-            + ["recomputed"] * first.recomputed
-        )
-        shares = {charts.colour(Part.ACTIVATIONS): first.peak_bytes, "lt-saved": first.saved_bytes - first.peak_bytes}
-        label: Content = [name, [" ", tag("span", f"({', '.join(remarks)})", class_="lt-soft")] * bool(remarks)]
-        return _row([label, size(first.peak_bytes), size(first.saved_bytes), _bar(shares, whole)], kinds)
+    def row(run: wording.Run) -> Markup:
+        name: Content = [_name(run[0].name), *([" to ", _name(last.name)] for last in run[1:][-1:])]
+        return _row([[name, " ", tag("span", wording.remark(run), class_="lt-remark")], *wording.totals(run)], kinds)
 
-    runs, columns = wording.runs(blocks), ["block", "at the peak", "saves", ""]
-    totals = sum(block.peak_bytes for block in blocks), sum(block.saved_bytes for block in blocks)
-    total = _row([f"all {len(blocks)}", *map(size, totals), ""], kinds, "lt-total")
+    runs, rest = wording.runs(blocks)
+    rows = [*map(row, runs), *[_row([f"{len(rest)} other blocks", *wording.totals(rest)], kinds)] * bool(rest)]
     yield _heading("Activations by block", PREDICTED)
-    if len(runs) <= _OPEN_ROWS:
-        yield _table(columns, kinds, [*map(row, runs), total])
-    else:
-        largest = sorted(runs, key=lambda run: (-run[0].peak_bytes, -run[0].saved_bytes))[: _OPEN_ROWS // 2]
-        yield _table(["largest blocks", *columns[1:]], kinds, [*map(row, largest), total])
-        yield tag("details", tag("summary", "Every block, in order"), _table(columns, kinds, map(row, runs)))
+    if len(blocks) >= _WORTH_A_PICTURE:
+        keys = {charts.colour(Part.ACTIVATIONS): "held at the peak", "lt-saved": "saved, and not held at the peak"}
+        yield [charts.by_block(blocks), _legend(keys)]
+    yield _table(columns, kinds, [*rows, _row(["all blocks", *wording.totals(blocks)], kinds, "lt-total")])
     yield tag("p", wording.BLOCKS)
+    if len(runs) < len(blocks):
+        yield tag("details", tag("summary", "Every block"), _table(columns, kinds, (row((b,)) for b in blocks)))
 
 
 def _verdicts(verdicts: Sequence[Verdict]) -> Iterator[Content]:
@@ -161,6 +151,10 @@ def _row(cells: Sequence[Content], kinds: Sequence[str], kind: str = "") -> Mark
 def _bar(shares: dict[str, int], whole: int) -> Markup:
     widths = {fill: 100 * amount / whole for fill, amount in shares.items() if amount > 0}
     return tag("div", (tag("span", class_=f, style=f"width:{w:.2f}%") for f, w in widths.items()), class_="lt-bar")
+
+
+def _legend(names: dict[str, str]) -> Markup:
+    return tag("p", (tag("span", _key(fill), name) for fill, name in names.items()), class_="lt-legend")
 
 
 def _key(fill: str) -> Markup:

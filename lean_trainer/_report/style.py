@@ -53,6 +53,7 @@ _RULES = f"""
 & table .lt-share {{width:34%;vertical-align:middle}}
 & .lt-total td, & .lt-taken .lt-name, & b {{font-weight:600}}
 & .lt-name {{font-family:ui-monospace,Menlo,Consolas,monospace;font-size:13px;unicode-bidi:plaintext}}
+& .lt-remark {{color:var(--soft);font-size:12.5px;margin-left:6px}}
 & .lt-soft {{color:var(--soft)}}
 & .lt-good {{color:var(--good)}}
 & .lt-bad {{color:var(--bad)}}
@@ -60,12 +61,13 @@ _RULES = f"""
 & .lt-bar span, & .lt-key {{background:var(--fill)}}
 & .lt-key {{display:inline-block;width:10px;height:10px;border-radius:2px;margin-right:7px}}
 & .lt-legend {{display:flex;flex-wrap:wrap;gap:2px 16px}}
+& table.lt-verdicts {{margin-top:18px}}
 & .lt-verdicts td:first-child {{min-width:12.5em;width:1%}}
+& .lt-verdicts td.lt-number {{min-width:5em}}
 & .lt-chart {{padding:18px 8px 28px 58px}}
 & svg {{display:block;overflow:visible;max-width:none}}
-& .lt-chart > svg {{height:250px}}
 & svg text {{font-size:12px;fill:var(--soft)}}
-& svg polygon {{fill:var(--fill)}}
+& svg polygon, & svg rect {{fill:var(--fill)}}
 & svg polyline {{fill:none;stroke:var(--accent);stroke-width:2;vector-effect:non-scaling-stroke}}
 & svg .lt-under {{fill:var(--accent);opacity:.12}}
 & svg .lt-rule {{stroke:var(--rule)}}
@@ -79,9 +81,9 @@ _RULES = f"""
 @media (max-width:600px) {{& h1 {{font-size:21px}} & table {{font-size:13px}} & table .lt-share {{display:none}}
   & table th, & table td {{padding-right:8px}}
   & .lt-verdicts tr {{display:grid;grid-template-columns:1fr 5.5em 3.5em}}
-  & table.lt-verdicts th, & table.lt-verdicts td {{width:auto;min-width:0;border:0;padding-bottom:0}}
+  & table.lt-verdicts tr th, & table.lt-verdicts tr td {{width:auto;min-width:0;border:0;padding-bottom:0}}
   & table.lt-verdicts th:last-child {{display:none}}
-  & table.lt-verdicts td:last-child {{grid-column:1/-1;padding:0 0 6px;border-bottom:1px solid var(--rule)}}}}
+  & table.lt-verdicts tr td:last-child {{grid-column:1/-1;padding:0 0 6px;border-bottom:1px solid var(--rule)}}}}
 """
 
 CSS = (_RULES + "".join(f"& .{name} {{--fill:{fill}}}\n" for name, fill in _FILLS.items())).replace("&", f".{ROOT}")

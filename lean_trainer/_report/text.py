@@ -8,8 +8,8 @@ from lean_trainer._report.figures import Account, Block, Figures, Point, Section
 from lean_trainer._report.wording import size
 
 _WIDTH, _BAR = 100, 30
-_LONGEST_NAME, _LONGEST_STRATEGY = 60, 22
-_MOST_BLOCKS, _MOST_POINTS = 12, 8
+_LONGEST_NAME, _LONGEST_STRATEGY = 44, 22
+_MOST_POINTS = 8
 
 
 def render(figures: Figures) -> str:
@@ -55,24 +55,15 @@ def _peak(account: Account) -> Iterator[str]:
 
 
 def _blocks(blocks: Sequence[Block]) -> Iterator[str]:
-    runs = wording.runs(blocks)
-    largest = sorted(runs, key=lambda run: [-_total(run, field) for field in ("peak_bytes", "saved_bytes")])
-    shown = largest if len(runs) <= _MOST_BLOCKS else largest[: _MOST_BLOCKS - 1]
-    rest = [block for run in largest[len(shown) :] for block in run]
+    runs, rest = wording.runs(blocks)
     rows = [("block", "at the peak", "saves", "")]
-    for run in (run for run in runs if any(run is each for each in shown)):
-        ends = [_cut(block.name, _LONGEST_NAME // 2 - 8) for block in (run[0], run[-1])]
-        name = f"{ends[0]} to {ends[1]} ({len(run)} blocks)" if run[1:] else _cut(run[0].name, _LONGEST_NAME)
-        rows.append((name, *_totals(run), ", ".join(filter(None, (run[0].kind, "recomputed" * run[0].recomputed)))))
-    return _table(rows + [(f"{len(rest)} other blocks", *_totals(rest), "")] * bool(rest), "<>><")
-
-
-def _total(blocks: Sequence[Block], field: str) -> int:
-    return sum(getattr(block, field) for block in blocks)
-
-
-def _totals(blocks: Sequence[Block]) -> tuple[str, str]:
-    return size(_total(blocks, "peak_bytes")), size(_total(blocks, "saved_bytes"))
+    for run in runs:
+        ends = [run[0], *run[1:][-1:]]
+        name = " to ".join(_cut(block.name, _LONGEST_NAME // len(ends)) for block in ends)
+        peak, saved = wording.totals(run)
+        rows.append((name, peak, saved, wording.remark(run)))
+    peak, saved = wording.totals(rest)
+    return _table(rows + [(f"{len(rest)} other blocks", peak, saved, "")] * bool(rest), "<>><")
 
 
 def _verdicts(verdicts: Sequence[Verdict]) -> Iterator[str]:

@@ -3,7 +3,6 @@
 import itertools
 import statistics
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from lean_trainer._memory.sizes import format_bytes
@@ -19,6 +18,8 @@ CURVE = "Speed is a multiple of this plan's. The other plans have had neither th
 BLOCKS = "What each block holds at the peak, and what it saves for the backward pass if nothing is dropped."
 #: A rank that takes this multiple of the others' median stands out.
 _LOPSIDED = 1.25
+_MOST_RUNS = 12
+Run = tuple[Block, ...]
 
 
 class Line(NamedTuple):
@@ -53,7 +54,7 @@ def headline(figures: Figures) -> str:
 
 
 def ranks_title(figures: Figures) -> str:
-    return "Peak of the whole fit" if figures.trained else "Peak of a trial step"
+    return "Peak of the whole fit, with planning and validation" if figures.trained else "Peak of a trial step"
 
 
 def ranks_legend(figures: Figures) -> str:
@@ -115,9 +116,22 @@ def notes(account: Account) -> Iterator[str]:
         yield f"On the host: {', '.join(f'{size(amount)} of {part.value}' for part, amount in on_host.items())}."
 
 
-def runs(blocks: Sequence[Block]) -> list[list[Block]]:
-    """Neighbours with the same figures."""
-    return [list(run) for _, run in itertools.groupby(blocks, lambda block: replace(block, name=""))]
+def runs(blocks: Sequence[Block]) -> tuple[list[Run], list[Block]]:
+    """Neighbours that are alike, as many as a table has room for, and the blocks that remain."""
+    alike = itertools.groupby(blocks, lambda block: (block.kind, block.saved_bytes, block.recomputed))
+    found = [tuple(run) for _, run in alike]
+    by_size = sorted(found, key=lambda run: (sum(b.peak_bytes for b in run), sum(b.saved_bytes for b in run)))
+    rest = set(by_size[: 1 - _MOST_RUNS] if len(found) > _MOST_RUNS else ())
+    return [run for run in found if run not in rest], [block for run in rest for block in run]
+
+
+def totals(blocks: Sequence[Block]) -> list[str]:
+    return [size(sum(block.peak_bytes for block in blocks)), size(sum(block.saved_bytes for block in blocks))]
+
+
+def remark(run: Run) -> str:
+    count = f"{len(run)} x " * (len(run) > 1)
+    return ", ".join(filter(None, (count + run[0].kind, "recomputed" * run[0].recomputed)))
 
 
 def effect(verdict: Verdict) -> tuple[str, str]:
