@@ -131,7 +131,7 @@ class Alternatives:
         for strategies in (self.toggled(option), self.bare(option)):
             # Compiled code has no profile of its own. Such a plan is compared without it.
             profiled = tuple(s for s in strategies if s.profiled and (s._traced() or s._idle))
-            aids = tuple(strategy for strategy in strategies if strategy._last_resort)
+            aids = tuple(strategy for strategy in strategies if strategy._fetches)
             if self.profile_of(profiled) is None:
                 with suppress(DoubleBackward, Uninvited):
                     self.profiles.append(self._profiled(profiled, aids, option))

@@ -9,6 +9,7 @@ import numpy as np
 from lean_trainer._costs.cost import WIDE_SUM_PASSES, Cost
 from lean_trainer._costs.profile import Floats, Gradients, Ints
 from lean_trainer._costs.trace import Call, Source
+from lean_trainer._memory import link
 from lean_trainer._report.figures import THE_WEIGHTS, Block, Breakdown, Copies, Part, Timeline
 
 _PARTS = list(Part)
@@ -26,6 +27,7 @@ class Anatomy:
     def __init__(self, cost: Cost) -> None:
         self._cost, self._basis, self._profile = cost, cost._basis, cost._basis.profile
         self._trace, self._update = self._profile.trace, cost._update()
+        self._remote = link.is_remote(self._basis.job.device)
         self._ticks, self._share = len(self._trace.ops), cost._pieces()[1]
         self._gradients: Gradients = "freed" if cost._in_backward else "present" if cost._passes() > 1 else "arriving"
         self._sizes = self._profile.sizes(self._share) * cost.activation_factor
@@ -109,21 +111,23 @@ class Anatomy:
         """The bytes of each part at each tick, with one more column for an update that follows the pass."""
         cost, basis, update, turn = self._cost, self._basis, self._update, self._trace.backward_start
         passes, everything = cost._passes(), self._profile.gradient_bytes
-        near = 1 - update.away_trained / max(1, everything)
-        near *= basis.traffic.share if cost._keeping.sharded and passes == 1 else 1
+        near, shards = cost._kept_gradients(), basis.shards(cost._keeping)
         table = np.zeros((len(_PARTS), self._ticks + (not cost._in_backward)))
         table[:, : self._ticks] = self._passing
         row = dict(zip(_PARTS, table, strict=True))
         forward, backward = slice(turn + 1), slice(turn + 1, self._ticks)
         row[Part.GRADIENTS][: self._ticks] += near * cost.activation_factor * self._profile.gradients(self._gradients)
         row[Part.GRADIENTS][backward] += basis.region_gradient_bytes * (cost._in_backward or passes > 1)
+        row[Part.BUFFERS][: self._ticks] += shards.largest
         row[Part.BUFFERS][forward] += update.away_largest
         row[Part.BUFFERS][backward] += 2 * update.window + 2 * basis.region_gradient_bytes * ("replayed" in basis.mode)
         if cost._in_backward:
             row[Part.TEMPORARIES][backward] += update.in_backward
         else:
-            row[Part.GRADIENTS][-1] = min(near * everything, update.after_backward)
-            row[Part.TEMPORARIES][-1] = update.after_backward - row[Part.GRADIENTS][-1]
+            # On the CPU this rank's gradients take the place of the others' weights.
+            after = max(0, update.after_backward - shards.elsewhere * (passes == 1 and not self._remote))
+            row[Part.GRADIENTS][-1] = min(near * everything, after)
+            row[Part.TEMPORARIES][-1] = after - row[Part.GRADIENTS][-1]
             row[Part.GRADIENTS] += near * basis.narrow_gradient_bytes * (passes >= WIDE_SUM_PASSES)
         for part, size in self._standing().items():
             row[part] += size
@@ -131,15 +135,15 @@ class Anatomy:
 
     def _standing(self) -> dict[Part, float]:
         cost, basis, update, meter = self._cost, self._basis, self._update, self._basis.job.meter
-        weights = basis.weight_bytes - update.away
+        weights = basis.weight_bytes - update.away - basis.shards(cost._keeping).elsewhere * self._remote
         rest = cost._standing_bytes() - basis.foreign_bytes - weights - update.resident
         in_transit = basis.dock_bytes * self._share + basis.landing_bytes * (cost._piece_rows is None)
         return {
             # The context has grown since the profile, which knows only the sum of the two.
             Part.OTHERS: max(0, meter.foreign_bytes() - meter.context) if meter.context else basis.foreign_bytes,
-            Part.WEIGHTS: weights + min(0, rest),
+            Part.WEIGHTS: weights,
             Part.STATE: update.resident,
-            Part.BUFFERS: max(0, rest) + in_transit,
+            Part.BUFFERS: rest + in_transit,
             Part.STATED: cost.extra_bytes,
         }
 

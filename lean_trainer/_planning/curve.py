@@ -14,6 +14,8 @@ from lean_trainer.strategies.base import Strategy
 
 #: How many plans are carried from one strategy to the next.
 _BEAM = 5
+#: Of more forms than this, only some are costed.
+_FEW = 3
 #: A slower plan is worth a point if it takes this share of the memory.
 _LEANER = 0.97
 #: A strategy must gain this much time, or it only lengthens the list.
@@ -69,7 +71,7 @@ def _plans_on(occasion: Occasion, alternatives: Alternatives, entry: Measured) -
     assert basis is not None
     # Another optimizer is not the same training at another speed.
     fixed = (*entry.strategies, *(s for s in alternatives.chosen.strategies if s._permanent))
-    axes = [axis for axis in alternatives.axes(entry) if axis.ladder and not axis.ladder[0]._permanent]
+    axes = [axis for axis in alternatives.axes(entry) if axis.options and not axis.options[0]._permanent]
     axes.sort(key=lambda axis: (not axis.required, len(axis.ladder)))
     beam = list(filter(None, [alternatives.cost(basis, fixed, 0)]))
     for axis in axes:
@@ -80,16 +82,18 @@ def _plans_on(occasion: Occasion, alternatives: Alternatives, entry: Measured) -
         if axis.required:
             beam = grown
         else:
-            yield from grown
+            yield from (*beam, *grown)
             beam = [*beam[:1], *_thinned(_front([*beam[1:], *grown]), _BEAM - 1)]
     yield from beam
 
 
 def _rungs(axis: Axis) -> list[Strategy]:
-    """Each place of the weights or the state means a new layout, which is slow to work out."""
-    ladder = axis.ladder
-    places = (len(ladder) // 2, -1) if ladder[0]._keeps else (0, len(ladder) // 5, len(ladder) // 2, -1)
-    return [ladder[at] for at in sorted({place % len(ladder) for place in (*places, *[0] * axis.required)})]
+    ladder, count = axis.ladder, len(axis.ladder)
+    if count <= _FEW:
+        return [*ladder, *axis.asides]
+    # Each place of the weights or the state means a new layout, which is slow to work out.
+    places = {count // 2, count - 1, *(() if ladder[0]._keeps else (0, count // 5)), *[0] * axis.required}
+    return [*(ladder[at] for at in sorted(places)), *axis.asides]
 
 
 def _front(candidates: Iterable[Candidate]) -> list[Candidate]:

@@ -106,12 +106,13 @@ class Judge:
         if race and name in race.verdicts:
             why = Why.FAILED if name in race.failed else Why.SLOWER
             return _verdict(option, False, why, found, race.verdicts[name])
-        if rivals and not option._spreads:
+        instead = f"the figures are for it in place of {' and '.join(rival.name for rival in rivals)}"
+        instead = instead if rivals and found and not found.terms else ""
+        if rivals and (not option._spreads or any(map(self._catalogue.is_required, rivals))):
             clash = conflict((rivals[0], option), ()) or ""
             reason = f"with {rivals[0].name}: {clash.partition(': ')[2]}"
-            terms = f"the figures are for it in place of {' and '.join(rival.name for rival in rivals)}"
             lack = f"under it {reason_of(failure)}" if failure else lack
-            return _verdict(option, False, Why.CONFLICT, found, reason, terms if found and not found.terms else lack)
+            return _verdict(option, False, Why.CONFLICT, found, reason, instead, lack)
         if failure:
             why = Why.COSTS_MEMORY if isinstance(failure, torch.OutOfMemoryError) else Why.FAILED
             return _verdict(option, False, why, None, reason_of(failure))
@@ -125,13 +126,13 @@ class Judge:
             return _verdict(option, False, Why.NOT_TRIED, None, reason)
         if found and found.bytes > NOISE * estimate(found.lacking):
             larger = f"the step would take {format_bytes(estimate(found.using))}"
-            return _verdict(option, False, Why.COSTS_MEMORY, found, detail, larger)
+            return _verdict(option, False, Why.COSTS_MEMORY, found, detail, larger, instead)
         if race is None:
-            return _verdict(option, False, Why.NOT_TRIED, found, "the given plan fits", detail, lack)
+            return _verdict(option, False, Why.NOT_TRIED, found, "the given plan fits", detail, instead, lack)
         strained = any(map(self._catalogue.is_a_burden, alternatives.chosen.strategies))
         slower = found and found.time > 1 + NOISE and (strained or rivals or option._arithmetic())
         why = Why.SLOWER if slower else Why.NOT_NEEDED
-        return _verdict(option, False, why, found, detail or "the plan fits without it", lack)
+        return _verdict(option, False, why, found, detail or "the plan fits without it", instead, lack)
 
     def _compare(self, option: Strategy) -> Comparison | None:
         alternatives = self._alternatives
