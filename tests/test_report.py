@@ -152,6 +152,20 @@ def test_the_copies_of_an_input_that_inner_steps_retain_are_named():
     assert figures(passed_over).verdicts["autocast"]["bytes"] == pytest.approx(copies, rel=0.1)
 
 
+def test_an_activation_that_several_layers_cast_is_named_too():
+    class Heads(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.scale, self.heads = nn.Parameter(torch.ones(8)), nn.ModuleList(nn.Linear(8, 4) for _ in range(3))
+
+        def forward(self, x):
+            x = x * self.scale
+            return sum(head(x) for head in self.heads)
+
+    found = figures(Trainer(Heads(), strategies=["autocast"], quiet=True).fit(classes(256, 1)).memory)
+    assert found.copies[0] == {"of": "an activation in heads.0", "count": 3, "bytes": 3 * 2 * 256 * 8}
+
+
 def test_the_profile_that_only_the_report_needs_changes_nothing():
     def run(plans):
         seed(0)

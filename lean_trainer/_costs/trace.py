@@ -145,6 +145,7 @@ class Tracer(_torch.TorchDispatchMode):
         self._from_batch = storage_ids(list(batch.values()))
         self._given = {key: name for name, tensor in batch.items() for key in storage_ids(tensor)}
         self._live: dict[int, tuple[int, Any]] = {}
+        self._copied: dict[int, Source] = {}
         self._stack = [self.trace.root]
         self._hidden = False
 
@@ -183,6 +184,7 @@ class Tracer(_torch.TorchDispatchMode):
             for tensor, storage in new_storages(op, (args, kwargs), result):
                 self._allocate(tensor, storage, False)
                 self.trace.allocations[-1].size, self.trace.allocations[-1].scales = 0, False
+                self.trace.allocations[-1].source = Source("weight")
             return result
         work = Op(launches=1)
         if op.is_view and op is not torch.ops.aten.lift_fresh.default:
@@ -231,7 +233,8 @@ class Tracer(_torch.TorchDispatchMode):
         narrowed = copy.dtype in SIXTEEN_BITS and original.is_floating_point() and original.element_size() > 2
         if key in self._live:
             index = self._live[key][0]
-            source = self.trace.allocations[index].source or Source("activation", self._stack[-1].name, index)
+            first_use = self._copied.setdefault(index, Source("activation", self._stack[-1].name, index))
+            source = self.trace.allocations[index].source or first_use
         elif key in self._given:
             source = Source("input", self._given[key])
         elif not narrowed:

@@ -96,6 +96,11 @@ class Alternatives:
         return any(strategy.name == option.name for strategy in self.chosen.strategies)
 
     def compare(self, option: Strategy) -> Comparison | None:
+        """None also for a step without the ranks' exchange, which would be another training."""
+        if any(s._spreads and not s._idle for s in self.chosen.strategies) > any(
+            s._spreads for s in self.toggled(option)
+        ):
+            return None
         if other := self._costed(self.toggled(option)):
             return Comparison(self.chosen, other) if self.has(option) else Comparison(other, self.chosen)
         return self._compare_alone(option) if option.profiled else None
@@ -131,10 +136,9 @@ class Alternatives:
         for strategies in (self.toggled(option), self.bare(option)):
             # Compiled code has no profile of its own. Such a plan is compared without it.
             profiled = tuple(s for s in strategies if s.profiled and (s._traced() or s._idle))
-            aids = tuple(strategy for strategy in strategies if strategy._fetches)
             if self.profile_of(profiled) is None:
                 with suppress(DoubleBackward, Uninvited):
-                    self.profiles.append(self._profiled(profiled, aids, option))
+                    self.profiles.append(self._profiled(profiled, (), option))
 
     def _profiled(self, strategies: Choice, aids: Choice, option: Strategy) -> Measured:
         try:
@@ -142,11 +146,10 @@ class Alternatives:
         except Exception as error:
             entry = Measured(strategies, error=released(error))
             amended = option in strategies and not entry.lacked_room and option._amended(error, required=False)
-        return (
-            self._profiled(tuple(amended if s is option else s for s in strategies), aids, amended)
-            if amended
-            else entry
-        )
+        if amended:
+            return self._profiled(tuple(amended if s is option else s for s in strategies), aids, amended)
+        fetchers = tuple(strategy for strategy in self.chosen.strategies if strategy._fetches and not strategy._idle)
+        return self._profiled(strategies, fetchers, option) if entry.lacked_room and fetchers and not aids else entry
 
     def failure(self, option: Strategy) -> Exception | None:
         """What stopped the profile of the plan with that strategy toggled, or one of it alone."""

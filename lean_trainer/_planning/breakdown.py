@@ -84,7 +84,7 @@ class Anatomy:
                 kinds[index] = _ROW[Part.GRADIENTS]
             elif allocation.source and allocation.narrowed:
                 copies[allocation.source].append(index)
-            elif allocation.source:
+            elif allocation.source and allocation.source.kind == "input":
                 kinds[index] = _ROW[Part.BATCH]
         for source, indices in copies.items():
             if source.kind != "activation" or len(indices) > 1:
@@ -175,7 +175,7 @@ class Anatomy:
 
 def _named(source: Source) -> str:
     if source.kind == "activation":
-        return f"an activation that {source.name or 'the model or the loss'} reads"
+        return f"an activation in {source.name}" if source.name else "an activation outside the modules"
     return source.name or THE_WEIGHTS
 
 

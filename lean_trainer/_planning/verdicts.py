@@ -50,8 +50,7 @@ class Judge:
         required = self._catalogue.is_required(option)
         if option._idle:
             return Verdict(option.name, True, Why.NO_EFFECT, self._idleness(option))
-        # Without it there would be a single process, which is another training.
-        found = None if option._spreads else self._compare(option)
+        found = self._compare(option)
         failure = None if found or not option.profiled else self._alternatives.failure(option)
         if required and not option._fixed:
             why, reason = Why.REQUIRED, ""
@@ -67,7 +66,7 @@ class Judge:
             why, reason = Why.FASTER, ""
         else:
             why, reason = Why.NEEDED, "no faster plan passed its trial"
-        lack = "" if found or failure or option._spreads else self._unmeasured(option, "the step without it")
+        lack = "" if found or failure or not option.profiled else self._unmeasured(option, "the step without it")
         return _verdict(option, True, why, found, option.describe(), reason, lack)
 
     def _passed(self, strategy: Strategy) -> Verdict:
@@ -102,7 +101,7 @@ class Judge:
         found, rivals = self._compare(option), alternatives.rivals(option)
         failure = None if found or not option.profiled else alternatives.failure(option)
         detail = option.describe() if found else ""
-        lack = "" if found else self._unmeasured(option, "it")
+        lack = "" if found or not option.profiled else self._unmeasured(option, "it")
         if race and name in race.verdicts:
             why = Why.FAILED if name in race.failed else Why.SLOWER
             return _verdict(option, False, why, found, race.verdicts[name])

@@ -11,8 +11,8 @@ from lean_trainer._report.figures import Account, Block, Figures, Part, Point, R
 PREDICTED, MEASURED = "predicted", "measured"
 NO_PROFILE = "This process has no profile of the plan: it had no rows, or has not run the plan yet."
 STRATEGIES = (
-    "Peak and time are for this plan with the strategy, against this plan without it. They are blank where that was "
-    "not profiled."
+    "Peak and time are for this plan with the strategy, against this plan without it. They are blank where no profile "
+    "shows that."
 )
 CURVE = "Speed is a multiple of this plan's. The other plans have had neither their checks nor a trial."
 BLOCKS = "What each block holds at the peak, and what it saves for the backward pass if nothing is dropped."
