@@ -65,7 +65,7 @@ def _on_copies(alternatives: Alternatives, breakdown: Breakdown, precisions: dic
     for name, found in precisions.items():
         if found.bytes < NOISE * estimate(found.lacking):
             continue
-        more = f"{format_bytes(found.bytes)} more than the {format_bytes(estimate(found.lacking))} of full precision"
+        more = f"about {format_bytes(found.bytes)} more than a step in full precision"
         if any(strategy.name == name for strategy in chosen.strategies):
             yield f"{name} costs memory here: {more}."
         else:

@@ -37,7 +37,7 @@ def fragment(figures: Figures) -> Markup:
 
 
 def _ranks(figures: Figures) -> Iterator[Content]:
-    kinds = ["lt-word"] * 2 + ["lt-number"] * 5 + ["lt-share"]
+    kinds = ["lt-word", "lt-word lt-device"] + ["lt-number"] * 5 + ["lt-share"]
     whole = max(max(rank.budget, rank.usage.peak) for rank in figures.ranks)
 
     def row(rank: Rank) -> Markup:
@@ -103,7 +103,8 @@ def _blocks(blocks: Sequence[Block]) -> Iterator[Content]:
     if len(blocks) >= _WORTH_A_PICTURE:
         keys = {charts.colour(Part.ACTIVATIONS): "held at the peak", "lt-saved": "saved, and not held at the peak"}
         yield [charts.by_block(blocks), _legend(keys)]
-    yield _table(columns, kinds, [*rows, _row(["all blocks", *wording.totals(blocks)], kinds, "lt-total")])
+    total = _row(["all blocks", *wording.totals(blocks)], kinds, "lt-total")
+    yield _table(columns, kinds, rows + [total] * (len(rows) > 1))
     yield tag("p", wording.BLOCKS)
     if len(runs) < len(blocks):
         yield tag("details", tag("summary", "Every block"), _table(columns, kinds, (row((b,)) for b in blocks)))

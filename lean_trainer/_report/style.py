@@ -53,7 +53,7 @@ _RULES = f"""
 & table .lt-share {{width:34%;vertical-align:middle}}
 & .lt-total td, & .lt-taken .lt-name, & b {{font-weight:600}}
 & .lt-name {{font-family:ui-monospace,Menlo,Consolas,monospace;font-size:13px;unicode-bidi:plaintext}}
-& .lt-remark {{color:var(--soft);font-size:12.5px;margin-left:6px}}
+& .lt-remark {{color:var(--soft);font-size:12.5px;margin-left:6px;display:inline-block}}
 & .lt-soft {{color:var(--soft)}}
 & .lt-good {{color:var(--good)}}
 & .lt-bad {{color:var(--bad)}}
@@ -63,7 +63,7 @@ _RULES = f"""
 & .lt-legend {{display:flex;flex-wrap:wrap;gap:2px 16px}}
 & table.lt-verdicts {{margin-top:18px}}
 & .lt-verdicts td:first-child {{min-width:12.5em;width:1%}}
-& .lt-verdicts td.lt-number {{min-width:5em}}
+@media (min-width:601px) {{& .lt-verdicts .lt-number {{min-width:5em}}}}
 & .lt-chart {{padding:18px 8px 28px 58px}}
 & svg {{display:block;overflow:visible;max-width:none}}
 & svg text {{font-size:12px;fill:var(--soft)}}
@@ -79,7 +79,7 @@ _RULES = f"""
 & svg .lt-dot {{fill:var(--paper);stroke:var(--accent);stroke-width:2}}
 & summary {{cursor:pointer;color:var(--accent);font-size:13.5px;margin:8px 0}}
 @media (max-width:600px) {{& h1 {{font-size:21px}} & table {{font-size:13px}} & table .lt-share {{display:none}}
-  & table th, & table td {{padding-right:8px}}
+  & table th, & table td {{padding-right:8px}} & th .lt-key, & .lt-device {{display:none}}
   & .lt-verdicts tr {{display:grid;grid-template-columns:1fr 5.5em 3.5em}}
   & table.lt-verdicts tr th, & table.lt-verdicts tr td {{width:auto;min-width:0;border:0;padding-bottom:0}}
   & table.lt-verdicts th:last-child {{display:none}}
