@@ -1,50 +1,13 @@
-"""A small byte-level language model, and Python's standard library as its text."""
+"""The quickstart's byte-level model and its text, with an endless stream of batches for the benchmarks."""
 
-import sysconfig
 from collections.abc import Iterator
-from pathlib import Path
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
+from lean_trainer._recipes.byte_model import ByteModel, library_text
 
-class Block(nn.Module):
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.heads = width // 32
-        self.qkv = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
-        self.out = nn.Linear(width, width)
-        self.mlp = nn.Sequential(
-            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
-        )
-
-    def forward(self, x: Tensor) -> Tensor:
-        query, key, value = self.qkv(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        mixed = F.scaled_dot_product_attention(query, key, value, is_causal=True)
-        x = x + self.out(mixed.transpose(1, 2).flatten(2))
-        return x + self.mlp(x)
-
-
-class ByteModel(nn.Module):
-    def __init__(self, width: int, depth: int, length: int) -> None:
-        super().__init__()
-        self.embedding = nn.Embedding(256, width)
-        self.position = nn.Parameter(torch.randn(length, width) / 2)
-        self.blocks = nn.ModuleList(Block(width) for _ in range(depth))
-        self.norm = nn.LayerNorm(width)
-        self.head = nn.Linear(width, 256)
-
-    def forward(self, ids: Tensor) -> Tensor:
-        x = self.embedding(ids) + self.position[: ids.shape[1]]
-        for block in self.blocks:
-            x = block(x)
-        return self.head(self.norm(x))
-
-
-def library_text() -> Tensor:
-    files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
-    return torch.frombuffer(bytearray(b"".join(file.read_bytes() for file in files)), dtype=torch.uint8)
+__all__ = ["ByteModel", "library_text", "windows"]
 
 
 def windows(text: Tensor, rows: int, length: int, seed: int = 0) -> Iterator[tuple[Tensor, Tensor]]:

@@ -1,0 +1,1 @@
+"""From YAML and arguments to a `Trainer`. Reading and checking a recipe imports no torch."""

@@ -1,0 +1,63 @@
+"""Turns an exception into a short message at a key of the recipe, with the user's own lines where it passed some."""
+
+import re
+import site
+import sysconfig
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from lean_trainer._errors import BudgetError
+from lean_trainer._memory.sizes import format_bytes
+from lean_trainer._recipes.errors import BadArgument, Key, RecipeError
+from lean_trainer._recipes.recipe import Recipe, walk
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+_MOST_FRAMES, _LONGEST_CAUSE = 8, 1000
+#: The library words these for the user.
+_WORDED = (ValueError, TypeError, OSError, FloatingPointError, RuntimeError)
+_KEYS = {"strategy": "strategies", "checkpoint": "resume", "warmup": "scheduler", "option of": "optimizer"}
+
+
+@contextmanager
+def blaming(recipe: Recipe, key: Key = ()) -> Iterator[None]:
+    """Without a key, the message may tell which one it is about."""
+    try:
+        yield
+    except (RecipeError, BrokenPipeError):
+        raise
+    except BudgetError as error:
+        enough = format_bytes(error.minimum_bytes, round_up=True).replace(" ", "")
+        raise recipe.error(("budget",), f"{error}\nTo take that budget, add budget={enough} to the command.") from error
+    except BadArgument as error:
+        raise recipe.error((*key, error.argument) if key and error.argument else key, str(error)) from error
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [frame for frame in frames if _is_users(frame.filename)]
+        text = error.strerror if isinstance(error, OSError) and error.strerror and not error.filename else str(error)
+        if isinstance(error, _WORDED) and _is_ours(frames[-1].filename) and (frames[-1].line or "").startswith("raise"):
+            raise recipe.error(key or _key_in(recipe, text), text) from error
+        lines = "".join(traceback.format_list(own[-_MOST_FRAMES:]))
+        cause = f"{type(error).__name__}: {text.strip()[:_LONGEST_CAUSE]}"
+        raise recipe.error(key, f"{cause}\n{lines}Add --traceback to see every call.") from error
+
+
+def _is_ours(filename: str) -> bool:
+    return Path(filename).resolve().is_relative_to(_PACKAGE)
+
+
+def _is_users(filename: str) -> bool:
+    path, installed = Path(filename).resolve(), [sysconfig.get_path("stdlib"), *site.getsitepackages()]
+    foreign = "site-packages" in path.parts or any(path.is_relative_to(Path(each).resolve()) for each in installed)
+    return not (filename.startswith("<") or foreign or _is_ours(filename)) and path.is_file()
+
+
+def _key_in(recipe: Recipe, message: str) -> Key:
+    """The key whose value the message calls unknown, or else the first that it names."""
+    if unknown := re.match(r"Unknown [^']*'([^']*)'", message):
+        for key, value in walk({name: part for name, part in recipe.tree.items() if name not in ("model", "data")}):
+            if key and unknown[1] in (key[-1], value.strip().lower() if isinstance(value, str) else None):
+                return key
+    named = re.findall(rf"\b(\w+)=|\b({'|'.join(_KEYS)})\b", message)
+    return next(((name,) for word, kind in named if (name := _KEYS.get(word or kind, word)) in recipe.tree), ())

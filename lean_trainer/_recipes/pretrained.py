@@ -1,0 +1,72 @@
+"""Models and processors of transformers, which is an extra."""
+
+import importlib
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lean_trainer._recipes.errors import BadArgument, install_hint
+from lean_trainer._recipes.files import missing
+
+
+def extra(module: str, name: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        package = module.partition(".")[0]
+        if (error.name or "").partition(".")[0] != package:
+            raise
+        raise BadArgument(f"This needs {package}, which is not installed. {install_hint(package, name)}") from None
+
+
+def load(kind: str, name: str, argument: str, needs: str, **options: Any) -> Any:
+    """`kind` is one of transformers' auto classes, and `argument` is the builder's word for `name`."""
+    transformers = extra("transformers", needs)
+    source = os.path.expanduser(name)
+    if not os.path.isdir(source) and (os.path.isabs(source) or source.startswith(".") or source.count("/") > 1):
+        raise BadArgument(missing(Path(source), "folder"), argument)
+    try:
+        return getattr(transformers, kind).from_pretrained(source, **options)
+    except (OSError, ValueError) as error:
+        cause = str(error).strip().partition("\n")[0][:300]
+        remedy = "Name a fitting model on the Hugging Face Hub, or a folder that save_pretrained wrote."
+        raise BadArgument(f"{kind} cannot load {name!r}: {cause} {remedy}", argument) from error
+
+
+def head_for(classes: Sequence[str] | int | None) -> dict[str, Any]:
+    if classes is None:
+        return {}
+    names = [str(name) for name in (range(classes) if isinstance(classes, int) else classes)]
+    if len(names) < 2:
+        raise BadArgument(f"A classifier needs two classes or more, and has {len(names)}. Add some.", "classes")
+    numbers = {name: index for index, name in enumerate(names)}
+    return {"id2label": dict(enumerate(names)), "label2id": numbers, "ignore_mismatched_sizes": True}
+
+
+class MeanOverTokens(nn.Module):
+    """Classifies a text by the mean of its tokens' logits, which is a linear head on their mean state.
+
+    transformers' sequence classifier for T5 carries the decoder too, and its token classifier does not.
+    """
+
+    def __init__(self, tagger: Any) -> None:
+        super().__init__()
+        self.tagger, self.config = tagger, tagger.config
+        self.train(tagger.training)
+
+    def forward(
+        self, input_ids: Tensor, attention_mask: Tensor | None = None, labels: Tensor | None = None, **inputs: Any
+    ) -> Any:
+        logits = self.tagger(input_ids=input_ids, attention_mask=attention_mask, **inputs).logits.float()
+        mask = (torch.ones_like(input_ids) if attention_mask is None else attention_mask).unsqueeze(-1)
+        logits = (logits * mask).sum(1) / mask.sum(1).clamp(min=1)
+        loss = None if labels is None else F.cross_entropy(logits, labels)
+        return extra("transformers.modeling_outputs", "text").SequenceClassifierOutput(loss=loss, logits=logits)
+
+    def save_pretrained(self, folder: str) -> None:
+        self.tagger.save_pretrained(folder)

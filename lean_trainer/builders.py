@@ -1,0 +1,203 @@
+"""The models and data that the shipped recipes name in `_target_`. They work from Python too.
+
+A data builder that has more to give than one loader returns a mapping: `train`, `validation` if there is any, the
+`processor` that belongs with the trained model, and a classifier's `classes`. Its `validation` argument is the
+fraction to hold out, or the path of other data.
+"""
+
+import contextlib
+import operator
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from torch.utils.data import DataLoader
+
+from lean_trainer._recipes import batches as _batches
+from lean_trainer._recipes import byte_model as _bytes
+from lean_trainer._recipes import images as _images
+from lean_trainer._recipes import pretrained as _pretrained
+from lean_trainer._recipes import texts as _texts
+from lean_trainer._recipes.errors import BadArgument as _BadArgument
+from lean_trainer._recipes.tables import read_data as _read_data
+
+__all__ = [
+    "byte_data",
+    "byte_lm",
+    "causal_lm",
+    "image_classifier",
+    "image_data",
+    "table_data",
+    "text_classifier",
+    "text_data",
+]
+
+_Path = str | os.PathLike[str]
+_Options = Mapping[str, Any] | None
+_HEAD_WIDTH, _USUAL_LENGTH = 32, 512
+_label = operator.itemgetter(1)
+
+
+def byte_lm(*, width: int = 64, depth: int = 4, length: int = 96) -> nn.Module:
+    """A small transformer that predicts the next byte of up to `length`."""
+    _at_least(1, depth=depth, length=length)
+    if width < 1 or width % _HEAD_WIDTH:
+        raise _BadArgument(f"The width {width} is no multiple of {_HEAD_WIDTH}. Write one such as 64.", "width")
+    return _bytes.ByteModel(width, depth, length)
+
+
+def byte_data(
+    path: _Path | None = None, *, length: int = 96, batch_size: int = 32, encoding: str | None = None
+) -> DataLoader[Any]:
+    """Shuffled runs of a text file's bytes in UTF-8, or of the source of Python's standard library."""
+    _at_least(1, length=length, batch_size=batch_size)
+    with _about("path"):
+        text = _bytes.library_text() if path is None else _bytes.as_tensor(_read_data(_path(path), encoding).encode())
+    if len(text) <= length:
+        raise _BadArgument(f"The text has only {len(text)} bytes. Name a longer one, or lower the length.", "length")
+    return DataLoader(_bytes.ByteWindows(text, length), batch_size, shuffle=True)
+
+
+def causal_lm(name: str, *, options: _Options = None) -> nn.Module:
+    """A causal language model from the Hugging Face Hub or a folder. `options` go to `from_pretrained`."""
+    return _pretrained.load("AutoModelForCausalLM", name, "name", "text", **options or {})
+
+
+def text_data(
+    path: _Path,
+    tokenizer: str,
+    *,
+    field: str | Sequence[str] = "text",
+    length: int | None = None,
+    batch_size: int = 8,
+    validation: float | _Path = 0.0,
+    encoding: str | None = None,
+) -> dict[str, Any]:
+    """A text file, or the `field` of each record in JSON Lines or CSV, packed into rows of `length` tokens."""
+    _at_least(1, batch_size=batch_size)
+    fields = [field] if isinstance(field, str) else field
+    documents, held = _read(path, validation, lambda file: _texts.read_documents(file, fields, encoding))
+    processor = _pretrained.load("AutoTokenizer", tokenizer, "tokenizer", "text")
+    length, tokens = _length(length, processor), _batches.tokens_of(documents, processor)
+    if len(tokens) < 2:
+        raise _BadArgument(f"{path} has fewer than two tokens. Check the text and the tokenizer.", "path")
+    if isinstance(validation, int | float):  # The end, since rows from the middle have their context in training.
+        cut = max(2, len(tokens) - _batches.share(len(tokens), validation))
+        tokens, others = tokens[:cut], tokens[cut:]
+    else:
+        others = _batches.tokens_of(held, processor)
+    parts = _batches.Windows(tokens, length), _batches.Windows(others, length)
+    return _batches.loaders(*parts, batch_size, None) | {"processor": processor}
+
+
+def text_classifier(name: str, classes: Sequence[str] | int | None = None, *, options: _Options = None) -> nn.Module:
+    """A pretrained encoder, such as T5's without its decoder, with a linear head on the mean over tokens.
+
+    Without `classes` it loads one that has been saved.
+    """
+    settings = _pretrained.head_for(classes) | dict(options or {})
+    tagger = _pretrained.load("AutoModelForTokenClassification", name, "name", "text", **settings)
+    return _pretrained.MeanOverTokens(tagger)
+
+
+def table_data(
+    path: _Path,
+    tokenizer: str,
+    *,
+    text_column: str = "text",
+    label_column: str = "label",
+    length: int | None = None,
+    batch_size: int = 16,
+    validation: float | _Path = 0.0,
+    encoding: str | None = None,
+) -> dict[str, Any]:
+    """Texts and their classes from CSV or JSON Lines. A text is cut after `length` tokens."""
+    _at_least(1, batch_size=batch_size)
+    found = _read(path, validation, lambda file: _texts.read_labelled(file, text_column, label_column, encoding))
+    train, held, classes = _classified(path, validation, *found)
+    processor = _pretrained.load("AutoTokenizer", tokenizer, "tokenizer", "text")
+    if processor.pad_token is None:
+        processor.pad_token = processor.eos_token
+    collate = _batches.TextBatches(processor, _length(length, processor))
+    return _batches.loaders(train, held, batch_size, collate) | {"processor": processor, "classes": classes}
+
+
+def image_classifier(name: str, classes: Sequence[str] | int | None = None, *, options: _Options = None) -> nn.Module:
+    """A pretrained image model of transformers, with a head for `classes`."""
+    settings = _pretrained.head_for(classes) | dict(options or {})
+    return _pretrained.load("AutoModelForImageClassification", name, "name", "images", **settings)
+
+
+def image_data(
+    path: _Path,
+    processor: str,
+    *,
+    batch_size: int = 32,
+    validation: float | _Path = 0.0,
+    transform: Callable[[Any], Any] | None = None,
+    workers: int = 0,
+) -> dict[str, Any]:
+    """A folder with a subfolder of images for each class, or with such a `train` and `validation`.
+
+    `transform` changes each training image, as one of Pillow, before the model's own `processor` does.
+    """
+    _at_least(1, batch_size=batch_size)
+    _at_least(0, workers=workers)
+    with _about("path"):
+        path, beside = _images.splits_of(_path(path))
+    validation = beside if beside and isinstance(validation, int | float) else validation
+    train, held, classes = _classified(path, validation, *_read(path, validation, _images.list_images))
+    prepare = _pretrained.load("AutoImageProcessor", processor, "processor", "images")
+    collate, plain = _images.ImageBatches(prepare, transform), _images.ImageBatches(prepare)
+    found = _batches.loaders(train, held, batch_size, collate, validation_collate=plain, workers=workers)
+    return found | {"processor": prepare, "classes": classes}
+
+
+def _path(path: _Path) -> Path:
+    return Path(os.path.expanduser(path))
+
+
+def _at_least(least: int, **counts: int) -> None:
+    for name, count in counts.items():
+        if count < least:
+            raise _BadArgument(f"{name}={count} is too low. Write {least} or more.", name)
+
+
+@contextlib.contextmanager
+def _about(argument: str) -> Iterator[None]:
+    try:
+        yield
+    except _BadArgument as error:
+        error.argument = error.argument or argument
+        raise
+
+
+def _read(path: _Path, validation: float | _Path, read: Callable[[Path], list[Any]]) -> tuple[list[Any], list[Any]]:
+    with _about("path"):
+        samples = read(_path(path))
+    with _about("validation"):
+        return samples, [] if isinstance(validation, int | float) else read(_path(validation))
+
+
+def _classified(
+    path: _Path, validation: float | _Path, samples: list[Any], held: list[Any]
+) -> tuple[list[Any], list[Any], list[str]]:
+    with _about("path"):
+        classes = _texts.classes_of(_path(path), map(_label, samples))
+        train = _texts.numbered(_path(path), samples, classes)
+    if isinstance(validation, int | float):
+        return *_batches.held_out(train, validation), classes
+    with _about("validation"):
+        return train, _texts.numbered(_path(validation), held, classes), classes
+
+
+def _length(length: int | None, tokenizer: Any) -> int:
+    most = int(tokenizer.model_max_length)
+    if length is None:
+        return min(most, _USUAL_LENGTH)
+    _at_least(2, length=length)
+    if length > most:
+        raise _BadArgument(f"The model takes {most} tokens, not {length}. Lower the length.", "length")
+    return length
