@@ -149,12 +149,13 @@ def _launch(arguments: argparse.Namespace) -> None:
 
     recipe = load(arguments.recipe, arguments.overrides)
 
+    from lean_trainer._recipes.blame import blaming
     from lean_trainer._recipes.launch import Launch
 
     usual = warnings.formatwarning
     warnings.formatwarning = usual if arguments.traceback else _short_warning
     try:
-        with contextlib.nullcontext() if _leads() else warnings.catch_warnings(action="ignore"):
+        with blaming(recipe), contextlib.nullcontext() if _leads() else warnings.catch_warnings(action="ignore"):
             launch = Launch(recipe)
         if arguments.command == "run":
             launch.run(arguments.html)

@@ -35,6 +35,7 @@ __all__ = [
 ]
 
 _Path = str | os.PathLike[str]
+_Validation = float | _Path | None
 _Options = Mapping[str, Any] | None
 _HEAD_WIDTH, _USUAL_LENGTH = 32, 512
 _label = operator.itemgetter(1)
@@ -72,7 +73,7 @@ def text_data(
     field: str | Sequence[str] = "text",
     length: int | None = None,
     batch_size: int = 8,
-    validation: float | _Path = 0.0,
+    validation: _Validation = None,
     encoding: str | None = None,
 ) -> dict[str, Any]:
     """A text file, or the `field` of each record in JSON Lines or CSV, packed into rows of `length` tokens."""
@@ -83,7 +84,9 @@ def text_data(
     length, tokens = _length(length, processor), _batches.tokens_of(documents, processor)
     if len(tokens) < 2:
         raise _BadArgument(f"{path} has fewer than two tokens. Check the text and the tokenizer.", "path")
-    if isinstance(validation, int | float):  # The end, since rows from the middle have their context in training.
+    if isinstance(
+        validation, int | float | None
+    ):  # The end, since rows from the middle have their context in training.
         cut = max(2, len(tokens) - _batches.share(len(tokens), validation))
         tokens, others = tokens[:cut], tokens[cut:]
     else:
@@ -110,7 +113,7 @@ def table_data(
     label_column: str = "label",
     length: int | None = None,
     batch_size: int = 16,
-    validation: float | _Path = 0.0,
+    validation: _Validation = None,
     encoding: str | None = None,
 ) -> dict[str, Any]:
     """Texts and their classes from CSV or JSON Lines. A text is cut after `length` tokens."""
@@ -135,7 +138,7 @@ def image_data(
     processor: str,
     *,
     batch_size: int = 32,
-    validation: float | _Path = 0.0,
+    validation: _Validation = None,
     transform: Callable[[Any], Any] | None = None,
     workers: int = 0,
 ) -> dict[str, Any]:
@@ -147,7 +150,7 @@ def image_data(
     _at_least(0, workers=workers)
     with _about("path"):
         path, beside = _images.splits_of(_path(path))
-    validation = beside if beside and isinstance(validation, int | float) else validation
+    validation = beside if beside and isinstance(validation, int | float | None) else validation
     train, held, classes = _classified(path, validation, *_read(path, validation, _images.list_images))
     prepare = _pretrained.load("AutoImageProcessor", processor, "processor", "images")
     collate, plain = _images.ImageBatches(prepare, transform), _images.ImageBatches(prepare)
@@ -174,20 +177,20 @@ def _about(argument: str) -> Iterator[None]:
         raise
 
 
-def _read(path: _Path, validation: float | _Path, read: Callable[[Path], list[Any]]) -> tuple[list[Any], list[Any]]:
+def _read(path: _Path, validation: _Validation, read: Callable[[Path], list[Any]]) -> tuple[list[Any], list[Any]]:
     with _about("path"):
         samples = read(_path(path))
     with _about("validation"):
-        return samples, [] if isinstance(validation, int | float) else read(_path(validation))
+        return samples, [] if isinstance(validation, int | float | None) else read(_path(validation))
 
 
 def _classified(
-    path: _Path, validation: float | _Path, samples: list[Any], held: list[Any]
+    path: _Path, validation: _Validation, samples: list[Any], held: list[Any]
 ) -> tuple[list[Any], list[Any], list[str]]:
     with _about("path"):
         classes = _texts.classes_of(_path(path), map(_label, samples))
         train = _texts.numbered(_path(path), samples, classes)
-    if isinstance(validation, int | float):
+    if isinstance(validation, int | float | None):
         return *_batches.held_out(train, validation), classes
     with _about("validation"):
         return train, _texts.numbered(_path(validation), held, classes), classes

@@ -18,14 +18,16 @@ _IGNORED = -100
 _PIECE, _BREAK, _PIECES_AT_ONCE = 100_000, re.compile(r"(?<=\S)\n"), 64
 
 
-def share(count: int, fraction: float) -> int:
+def share(count: int, fraction: float | None) -> int:
     """How many to hold out. One always stays."""
+    if fraction is None:
+        return 0
     if not 0 <= fraction < 1:
         raise BadArgument(f"{fraction} is no fraction below 1. Write one such as 0.1, or a path.", "validation")
     return min(math.ceil(round(fraction * count, 6)), count - 1)
 
 
-def held_out(samples: Sequence[tuple[Any, int]], fraction: float) -> tuple[list[Any], list[Any]]:
+def held_out(samples: Sequence[tuple[Any, int]], fraction: float | None) -> tuple[list[Any], list[Any]]:
     """For training and for validation. Each class gives its share, the same in every run and on every rank."""
     classes: dict[int, list[int]] = {}
     for index, (_, label) in enumerate(samples):

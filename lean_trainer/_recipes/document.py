@@ -21,10 +21,12 @@ _REAL = re.compile(r"[-+]?([0-9](_?[0-9]){0,400}(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[
 _YAML = "tag:yaml.org,2002:"
 _TAGS = {_YAML + name for name in ("str", "int", "float", "bool", "null", "seq", "map")} | {None, "!"}
 _Parser = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
+_SPECIAL_SPACE = "It has a special space, as text from a web page does. Type plain spaces."
 #: What a line that cannot be parsed may show, and what to do about it.
 _HINTS = {
     r"^ *\t": "It is indented with a tab, which YAML forbids. Use spaces.",
-    r"^ *[\u00a0\u2000-\u200b\u3000]": "It is indented with a special space, as web pages have. Type plain spaces.",
+    r"(^ *|:)[\u00a0\u2000-\u200b\u3000]": _SPECIAL_SPACE,
+    r"^```": "This fence belongs to Markdown. Remove it.",
     r'"[^"]*\\': "A backslash starts an escape inside double quotes. Use single quotes, or / in a path.",
     r"^\s*[\w.]+\s*=": "Write `key: value`. Only the command line takes key=value.",
     r"^\s*(- )?\w+:[^\s/\\]": "Put a space after the colon.",
@@ -94,6 +96,8 @@ class Document:
             index = text.count("\n", 0, max(0, text.find(chr(error.character))))
             raise RecipeError(f"{self._place(index)}: It has the control character {error.character:#x}. Remove it.")
         marks = [min(mark.line, len(self._lines) - 1) for mark in (error.problem_mark, error.context_mark) if mark]
+        if "nesting" in str(error.problem):  # The parser looks ahead along a line, and has a limit of its own.
+            raise RecipeError(f"{self._place(marks[0])}: {TOO_DEEP} {SIMPLIFY}")
         for index in (*marks, max(0, marks[0] - 1)):
             for pattern, hint in _HINTS.items():
                 if re.search(pattern, re.split(r"(?:^| )#", self._lines[index][:1000])[0]):
@@ -116,6 +120,8 @@ class Document:
             return node.value
         if re.fullmatch("[\u201c\u2018\u201e].*[\u201d\u2019\u201c]", node.value):
             self._refuse(at, f'{shown(node.value)} has typographic quotes. Type plain ones: ".')
+        if re.match(r"\w+:[\u00a0\u3000]", node.value):
+            self._refuse(node, _SPECIAL_SPACE)
         self.places[key] = self._place(at.start_mark.line, node.value)
         return scalar(node.value)
 
@@ -131,7 +137,7 @@ class Document:
             if not isinstance(label, yaml.ScalarNode):
                 self._refuse(label, "A key must be a word. Put quotes around a value that starts with { or [.")
             if label.value != label.value.lstrip("\u00a0\u200b\u3000"):
-                self._refuse(label, "It is indented with a special space, as web pages have. Type plain spaces.")
+                self._refuse(label, _SPECIAL_SPACE)
             name = int(label.value) if not label.style and _INTEGER.fullmatch(label.value) else label.value
             if name in own:
                 first = f", first on line {own[name][0].start_mark.line + 1}" * self._numbered

@@ -42,6 +42,6 @@ def read_text(path: Path, *, encoding: str | None = None, limit: int | None = No
         raise BadArgument(f"{path}, line {line} is not {encoding.upper()} text. Save it as UTF-8{remedy}.") from None
     # Files that were joined have a byte-order mark in the middle, and those from DOS have an end mark.
     text = text.replace("\ufeff", "").replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n").rstrip("\0\x1a")
-    if "\0" in text:
-        raise BadArgument(f"{path} is not a text file: it has zero bytes. Save it as UTF-8{remedy}.")
-    return text
+    if text.count("\0") > len(text) // 10:  # A few are the padding of an export.
+        raise BadArgument(f"{path} is not a text file: it is full of zero bytes. Save it as UTF-8{remedy}.")
+    return text.replace("\0", "")

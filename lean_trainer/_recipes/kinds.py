@@ -14,7 +14,7 @@ from lean_trainer._recipes.recipe import Recipe
 _LISTS = (list, tuple, set, collections.abc.Sequence, collections.abc.Iterable, collections.abc.Collection)
 _MAPPINGS = (dict, collections.abc.Mapping)
 _WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: "a text", list: "a list"}
-_EXAMPLES = {int: "100", float: "0.001 or 1e-3", list: "[a, b]", dict: "{key: value}"}
+_EXAMPLES = {int: "100", float: "0.001 or 1e-3", str: '"this", in quotes', list: "[a, b]", dict: "{key: value}"}
 
 
 def is_built(value: Any) -> bool:

@@ -68,8 +68,6 @@ def _is_named(key: Key) -> bool:
 
 def _opened(value: Any, key: Key) -> Any:
     """A name as the mapping that it is short for."""
-    if key == ("optimizer",) and value is None:
-        value = "adamw"
     if isinstance(value, str) and "${" not in value and (_is_named(key) or key == ("trainer",)):
         return {"_target_" if "." in value and not value.startswith("torch_optimizer.") else "name": value}
     return value
@@ -93,7 +91,7 @@ def _add_override(recipe: Recipe, override: str) -> None:
             f"{source}: {shown(override)} is not key=value. Write one such as steps=100, with no space around the "
             "=, and in quotes if the value has spaces."
         )
-    key: Key = tuple(
+    key: tuple[Any, ...] = tuple(
         int(part) if re.fullmatch("[0-9]{1,9}", part) else part for part in re.findall(r"[\w-]+", match[2])
     )
     if len(key) > DEEPEST or len(override) > MOST_BYTES:
@@ -101,21 +99,23 @@ def _add_override(recipe: Recipe, override: str) -> None:
         raise RecipeError(f"{source}: {problem} Shorten {shown(override)}.")
     if key[0] == "extends":
         raise RecipeError(f"{source}: extends can only be set in a file. Name that recipe in this one's place.")
-    parent = _parent(recipe, key, source)
-    if isinstance(parent, list) and key[-1] == len(parent):
+    parent, last = _parent(recipe, key, source), key[-1]
+    if isinstance(parent, list) and last == len(parent):
         parent.append(None)
     if match[1] == "~":
-        if isinstance(parent, dict) and key[-1] not in parent:
+        if isinstance(parent, dict) and last not in parent:
             raise RecipeError(f"{source}: There is no {dotted(key)} to remove. Check its name.")
-        del parent[key[-1]]
+        del parent[last]
         return
+    if last == "_target_" and _is_named(key[:-1]) and "_target_" not in parent:
+        parent.pop("name", None)
     text = match[3].strip()
     if text.startswith(("[", "{", '"', "'")):
         document = Document(text, f"{source}: {dotted(key)}", key, numbered=False)
         value, places = document.value, {k: Place(source, None, p.written) for k, p in document.places.items()}
     else:  # The shell has taken the quotes off a path with # or : in it.
         value, places = scalar(text), {key: Place(source, None, text)}
-    parent[key[-1]] = _merged(parent[key[-1]] if isinstance(parent, list) else parent.get(key[-1]), value, key)
+    parent[last] = _merged(parent[last] if isinstance(parent, list) else parent.get(last), value, key)
     recipe.places |= places
 
 

@@ -25,6 +25,12 @@ class Recipe:
     def __setitem__(self, key: Key, value: Any) -> None:
         self[key[:-1]][key[-1]] = value
 
+    def enlist(self, name: str) -> None:
+        """Makes a top-level value the one item of a list."""
+        self.tree[name] = [self.tree[name]]
+        self.places |= {(name, 0, *key[1:]): place for key, place in self.places.items() if key[0:1] == (name,)}
+        self.secrets = {(name, 0, *key[1:]) if key[0] == name else key: text for key, text in self.secrets.items()}
+
     def written(self, key: Key) -> str | None:
         text = self.places[key].written if key in self.places else None
         return None if text is None or "${" in text else text

@@ -25,7 +25,7 @@ def resolve(recipe: Recipe) -> None:
                 key, f"This needs a value. Set it in the recipe, or add {dotted(key)}=... to the command."
             )
     pending = {key: value for key, value in values.items() if isinstance(value, str) and "${" in value}
-    key: Key = ()
+    key = ()
     try:
         for key in pending:
             OmegaConf.create([pending[key]])
@@ -41,7 +41,7 @@ def resolve(recipe: Recipe) -> None:
         raise recipe.error(key, f"Cannot resolve {shown(values[key])}: {cause[:200]}. {remedy}") from None
     for key, value in resolved.items():
         recipe[key] = value
-        if _SECRET.fullmatch(str(key[-1])):
+        if _SECRET.fullmatch(str(key[-1])) and "oc.env:" in pending[key]:
             recipe.secrets[key] = pending[key]
 
 

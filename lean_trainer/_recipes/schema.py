@@ -116,7 +116,7 @@ def check(recipe: Recipe) -> None:
         elif name in (*_LISTS, "metrics") and isinstance(value, str):
             tree[name] = None if value == "None" else [each.strip() for each in value.split(",")]
         elif name in _LISTS and isinstance(value, dict):
-            tree[name] = [value]
+            recipe.enlist(name)
         if tree[name] is None:
             del tree[name]
         else:

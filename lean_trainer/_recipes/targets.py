@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from lean_trainer._recipes.blame import blaming
+from lean_trainer._recipes.document import scalar
 from lean_trainer._recipes.errors import Key, closest, install_hint, shown, suggestion
 from lean_trainer._recipes.kinds import adapter, conform, is_built, is_unclear_truth
 from lean_trainer._recipes.recipe import Recipe
@@ -100,8 +101,10 @@ class Targets:
         """Returns the parameter's type, as far as it is known."""
         recipe, hint = self.recipe, Any if parameter is None else parameter.annotation
         if parameter is not None and (hint is parameter.empty or isinstance(hint, str)):
-            hint = {bool: bool, int: float, float: float, str: str}.get(type(parameter.default), Any)
-            if isinstance(recipe[key], str) and hint is float:  # A default does not rule out a word such as "auto".
+            hint = {bool: bool, int: float, float: float}.get(type(parameter.default), Any)
+            hint = str if isinstance(parameter.default, str) and is_unclear_truth(recipe, key) else hint
+            read = scalar(recipe[key]) if isinstance(recipe[key], str) else None
+            if isinstance(read, str):  # A default does not rule out a word such as "auto".
                 hint = Any
         ours = getattr(target, "__module__", None) == "lean_trainer.builders"
         conform(recipe, key, hint, strict=ours and hint is not Any and not is_built(recipe[key]))

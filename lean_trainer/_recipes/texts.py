@@ -17,7 +17,7 @@ _NO_LABEL = ("", "nan", "null", "n/a", "#n/a")
 def read_documents(path: Path, fields: Sequence[str], encoding: str | None = None) -> list[str]:
     """One for each record of a table, with its fields on a line each. Any other file is one document."""
     if path.suffix.lower() not in (*JSON_SUFFIXES, *CSV_SUFFIXES):
-        return [read_data(path, encoding).strip("\n")]
+        return [read_data(path, encoding).lstrip("\n").rstrip()]
     rows = read_rows(path, [("field", field) for field in fields], encoding)
     texts = ["\n".join(filter(None, (_text(path, place, value) for value in values))) for place, values in rows]
     _note_empty(path, [place for (place, _), text in zip(rows, texts, strict=True) if not text.strip()], len(rows))
@@ -61,28 +61,32 @@ def _tidy(label: str) -> str:
     return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", label)
 
 
-def in_order(names: Iterable[str]) -> list[str]:
+def _gist(label: str) -> str:
+    return unicodedata.normalize("NFKC", label).casefold().removesuffix(".")
+
+
+def _in_order(names: Iterable[str]) -> list[str]:
     """Numbers by their value, so that the class 10 is the eleventh."""
     return sorted(names, key=lambda n: (0, int(n), n) if re.fullmatch("-?[0-9]{1,18}", n) else (1, 0, n.casefold()))
 
 
 def classes_of(path: Path, labels: Iterable[str]) -> list[str]:
-    """Labels that differ only in case are one class, under its commonest spelling."""
+    """Labels that differ only in case, width or a full stop are one class, under its commonest spelling."""
     spellings: dict[str, str] = {}
     for label, _ in Counter(labels).most_common():
-        if (usual := spellings.setdefault(label.casefold(), label)) != label:
+        if (usual := spellings.setdefault(_gist(label), label)) != label:
             warnings.warn(f"{path}: the label {label!r} is taken to be {usual!r}.", stacklevel=3)
     if len(spellings) < 2:
         raise BadArgument(
             f"{path} has only the class {shown(*spellings.values())}. Add rows of another, or name another column."
         )
-    return in_order(spellings.values())
+    return _in_order(spellings.values())
 
 
 def numbered(path: Path, samples: Sequence[tuple[Any, str]], classes: Sequence[str]) -> list[tuple[Any, int]]:
-    numbers = {name.casefold(): index for index, name in enumerate(classes)}
+    numbers = {_gist(name): index for index, name in enumerate(classes)}
     for _, label in samples:
-        if label.casefold() not in numbers:
+        if _gist(label) not in numbers:
             problem = f"{path} has the class {shown(label)}, which the training data lack."
             raise BadArgument(f"{problem} {suggestion(label, classes)}")
-    return [(sample, numbers[label.casefold()]) for sample, label in samples]
+    return [(sample, numbers[_gist(label)]) for sample, label in samples]
