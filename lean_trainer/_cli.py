@@ -145,18 +145,18 @@ def _copy(arguments: argparse.Namespace) -> None:
 
 
 def _launch(arguments: argparse.Namespace) -> None:
-    from lean_trainer._recipes.layers import load
-
-    recipe = load(arguments.recipe, arguments.overrides)
-
     from lean_trainer._recipes.blame import blaming
-    from lean_trainer._recipes.launch import Launch
+    from lean_trainer._recipes.layers import load
 
     usual = warnings.formatwarning
     warnings.formatwarning = usual if arguments.traceback else _short_warning
     try:
-        with blaming(recipe), contextlib.nullcontext() if _leads() else warnings.catch_warnings(action="ignore"):
-            launch = Launch(recipe)
+        with contextlib.nullcontext() if _leads() else warnings.catch_warnings(action="ignore"):
+            recipe = load(arguments.recipe, arguments.overrides)
+            from lean_trainer._recipes.launch import Launch
+
+            with blaming(recipe):
+                launch = Launch(recipe)
         if arguments.command == "run":
             launch.run(arguments.html)
         else:

@@ -234,6 +234,8 @@ def test_ls_and_cp(command):
     }.items():
         command("cp", "quickstart", *words)
         assert Path(path).read_bytes() == (ROOT / "recipes/quickstart.yaml").read_bytes()
+    with pytest.warns(UserWarning, match="For your own copy, name quickstart.yaml"):
+        command.error("run", "quickstart", "stpes=1")
     assert "--force" in command.error("cp", "quickstart")
     assert "Did you mean 'causal_lm'" in command.error("cp", "casual_lm")
 

@@ -62,7 +62,7 @@ def _snake(name: str) -> str:
 
 
 def _classes(module: Any, base: type) -> dict[str, Any]:
-    found = ((name, getattr(module, name)) for name in module.__all__)
+    found = vars(module).items()
     return {
         _snake(n): kind for n, kind in found if isinstance(kind, type) and issubclass(kind, base) and kind is not base
     }

@@ -1,6 +1,7 @@
 """The recipes that come with the package."""
 
 import os
+import warnings
 from pathlib import Path
 
 from lean_trainer._recipes.errors import BadArgument, closest
@@ -31,6 +32,8 @@ def find(name: str, child: Path | None = None) -> Path:
     itself = child is not None and os.path.realpath(path) == os.path.realpath(child)
     if os.path.exists(path) and not os.path.isdir(path) and not itself:
         return path
+    if child is None and shipped_as(name) and os.path.isfile(f"{path}.yaml"):
+        warnings.warn(f"{name} is the shipped recipe. For your own copy, name {path}.yaml.", stacklevel=2)
     candidates = (shipped_as(name), path if itself else None, *(Path(f"{path}{suffix}") for suffix in _SUFFIXES))
     for candidate in (*candidates, path / "recipe.yaml"):
         if candidate is not None and os.path.isfile(candidate):
