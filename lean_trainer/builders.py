@@ -80,7 +80,7 @@ def text_data(
     _at_least(1, batch_size=batch_size)
     fields = [field] if isinstance(field, str) else field
     documents, held = _read(path, validation, lambda file: _texts.read_documents(file, fields, encoding))
-    processor = _pretrained.load("AutoTokenizer", tokenizer, "tokenizer", "text")
+    processor = _pretrained.load_tokenizer(tokenizer)
     length, tokens = _length(length, processor), _batches.tokens_of(documents, processor)
     if len(tokens) < 2:
         raise _BadArgument(f"{path} has fewer than two tokens. Check the text and the tokenizer.", "path")
@@ -120,7 +120,7 @@ def table_data(
     _at_least(1, batch_size=batch_size)
     found = _read(path, validation, lambda file: _texts.read_labelled(file, text_column, label_column, encoding))
     train, held, classes = _classified(path, validation, *found)
-    processor = _pretrained.load("AutoTokenizer", tokenizer, "tokenizer", "text")
+    processor = _pretrained.load_tokenizer(tokenizer)
     if processor.pad_token is None:
         processor.pad_token = processor.eos_token
     collate = _batches.TextBatches(processor, _length(length, processor))

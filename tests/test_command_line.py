@@ -16,6 +16,7 @@ from test_ranks import torchrun
 
 import lean_trainer
 from lean_trainer._cli import main
+from lean_trainer._recipes import parts
 from lean_trainer.callbacks import EMA, EarlyStopping, LogJSONLines
 
 SAVING = "callbacks.1={name: save_checkpoints, folder: my run, every: 2}"
@@ -55,6 +56,12 @@ def test_a_loss_of_the_users_own(command):
         assert command.seen["losses"] == pytest.approx(expected[:1])
 
 
+def test_every_loss_of_torch_has_a_name():
+    names = parts._losses()
+    assert (names["mse"], names["l1"]) == (torch.nn.MSELoss, torch.nn.L1Loss)
+    assert set(names.values()) == {kind for name, kind in vars(torch.nn).items() if name.endswith("Loss")}
+
+
 def test_a_subclass_takes_its_own_arguments_and_keeps_its_defaults(command):
     command("run", "r.yaml", "trainer=mine.Own")
     once = list(command.seen["losses"])
@@ -64,7 +71,7 @@ def test_a_subclass_takes_its_own_arguments_and_keeps_its_defaults(command):
 
 
 def test_every_part_by_name_or_by_target(command):
-    parts = """\
+    more = """\
   - ema
   - {name: EarlyStopping, patience: 5}
   - {name: log_json_lines, path: log.jsonl}
@@ -77,7 +84,7 @@ val_loader:
   _target_: torch.utils.data.DataLoader
   _args_: [{_target_: mine.samples, _args_: [10]}, 5]
 """
-    printed = command("run", command.write("r.yaml", RECIPE + parts))
+    printed = command("run", command.write("r.yaml", RECIPE + more))
     trainer = command.seen["trainer"]
     assert list(map(type, trainer.callbacks[1:])) == [EMA, EarlyStopping, LogJSONLines]
     assert re.search(r"autocast.*bf16", printed) and "up to 2 rows" in printed
@@ -185,6 +192,8 @@ FAULTS = {
     "data.form=none at all": "line 4: data: It gave None. Return a loader",
     "data.form=one batch": "two tensors, which is one batch",
     "data.form=splits": "without 'train'",
+    "trainer={_target_: mine.Own, factr: 2}": "trainer.factr: .*Did you mean 'factor'",
+    "optimizer={nmae: sgd}": "Did you mean 'name'",
     "trainer=mine.Spy": "no subclass",
     "loss=cross_entrpy": "loss: Unknown loss.*Did you mean 'cross_entropy'",
     "optimizer=adamww": "Did you mean 'adamw'",

@@ -101,6 +101,14 @@ def test_t5_classifier(command, transformers, tokenizer):
     torch.testing.assert_close(padded.loss, F.cross_entropy(padded.logits, torch.tensor([0, 1])))
 
 
+def test_a_model_folder_that_is_not_there_or_has_no_tokenizer(command, transformers):
+    transformers.T5Config().save_pretrained("bare")
+    command.write("a.csv", "text,label\na,1\nb,2")
+    words = ["run", "t5_classifier", "data.path=a.csv"]
+    assert "command line: model.name: There is no folder 'baer'" in command.error(*words, "model.name=./baer")
+    assert re.search("model.name: .*tokenizer", command.error(*words, "model.name=bare"))
+
+
 @pytest.fixture
 def photos(command, transformers):
     pillow = pytest.importorskip("PIL.Image")

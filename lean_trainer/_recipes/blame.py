@@ -10,7 +10,7 @@ from pathlib import Path
 
 from lean_trainer._errors import BudgetError
 from lean_trainer._memory.sizes import format_bytes
-from lean_trainer._recipes.errors import BadArgument, Key, RecipeError
+from lean_trainer._recipes.errors import BadArgument, Key, RecipeError, closest
 from lean_trainer._recipes.recipe import Recipe, walk
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -38,9 +38,25 @@ def blaming(recipe: Recipe, key: Key = ()) -> Iterator[None]:
         text = error.strerror if isinstance(error, OSError) and error.strerror and not error.filename else str(error)
         if isinstance(error, _WORDED) and _is_ours(frames[-1].filename) and (frames[-1].line or "").startswith("raise"):
             raise recipe.error(key or _key_in(recipe, text), text) from error
+        if misspelt := _misspelt(recipe, error):
+            raise misspelt from error
         lines = "".join(traceback.format_list(own[-_MOST_FRAMES:]))
         cause = f"{type(error).__name__}: {text.strip()[:_LONGEST_CAUSE]}"
         raise recipe.error(key, f"{cause}\n{lines}Add --traceback to see every call.") from error
+
+
+def _misspelt(recipe: Recipe, error: Exception) -> RecipeError | None:
+    """A target that passes **options on shows only when it is called that it does not know one."""
+    found = re.match(r"(\S+) got an unexpected keyword argument '(\w+)'", str(error))
+    places = [key for key, _ in walk(recipe.tree) if found and len(key) > 1 and key[-1] == found[2]]
+    if not (isinstance(error, TypeError) and found and len(places) == 1):
+        return None
+    codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+    names = [
+        n for c in codes if not _is_ours(c.co_filename) for n in c.co_varnames[: c.co_argcount + c.co_kwonlyargcount]
+    ]
+    hint = f"Did you mean {close!r}?" if (close := closest(found[2], names)) else "Check its name, or remove it."
+    return recipe.error(places[0], f"{found[1]} takes no argument {found[2]!r}. {hint}")
 
 
 def _is_ours(filename: str) -> bool:

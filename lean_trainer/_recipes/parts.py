@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import inspect
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 
 from lean_trainer import callbacks
 from lean_trainer._optim.catalog import catalog
-from lean_trainer._recipes.errors import Key, shown, suggestion
+from lean_trainer._recipes.errors import Key, closest, shown, suggestion
 from lean_trainer._recipes.kinds import is_built
 from lean_trainer._recipes.targets import Maker, Targets
 from lean_trainer.strategies import _registry
@@ -57,8 +58,7 @@ def _plain(name: str) -> str:
 
 
 def _snake(name: str) -> str:
-    name = name.replace("JSON", "Json").replace("BCE", "Bce").replace("KL", "Kl")
-    return "".join(f"_{c}" if c.isupper() and name[max(0, i - 1)].islower() else c for i, c in enumerate(name)).lower()
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z0-9])(?=[A-Z][a-z])", "_", name).lower()
 
 
 def _classes(module: Any, base: type) -> dict[str, Any]:
@@ -116,7 +116,10 @@ class Parts:
         node = self._recipe[key]
         if isinstance(node, dict) and "name" not in node:
             self._targets.value(key)  # It may have a misspelt _target_.
-            raise self._recipe.error(key, f"Expected a name or a _target_ among the keys {shown(list(node))}. Add one.")
+            if close := closest("name", node) or closest("_target_", node):
+                raise self._recipe.error((*key, close), f"Unknown key. {suggestion(close, ('name', '_target_'))}")
+            form = "Write it like {name: NAME, option: value}."
+            raise self._recipe.error(key, f"Expected a name or a _target_ among the keys {shown(list(node))}. {form}")
         key = (*key, "name") if isinstance(node, dict) else key
         if not isinstance(self._recipe[key], str):
             raise self._recipe.error(key, f"Expected a name, not {shown(self._recipe[key])}.")
@@ -151,7 +154,7 @@ class Parts:
         node = self._recipe[key]
         if isinstance(node, dict) and node and all(map(is_built, node.values())):
             return self._targets.value(key)
-        if isinstance(node, dict) and not any(str(name).strip("_") in ("name", "target") for name in node):
+        if isinstance(node, dict) and not (closest("name", node) or closest("_target_", node)):
             node["name"] = "adamw"
         kind = self._look_up(key, "optimizer", catalog())
         parameters = inspect.signature(kind).parameters
@@ -165,7 +168,8 @@ class Parts:
         node = self._recipe[key]
         if isinstance(node, str):
             return lambda: node
-        if not any(isinstance(value, dict) or name in ("name", "scheduler") for name, value in node.items()):
+        # A mapping without a name is by the names of several optimizers, or has a scheduler with its timing.
+        if not node or not all(isinstance(value, dict | str | None) for value in node.values()):
             self._name(key)
         makers = {
             name: self._scheduler((*key, name)) if isinstance(value, dict) else self._targets.value((*key, name))

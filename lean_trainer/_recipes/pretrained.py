@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -33,9 +34,16 @@ def load(kind: str, name: str, argument: str, needs: str, **options: Any) -> Any
     try:
         return getattr(transformers, kind).from_pretrained(source, **options)
     except (OSError, ValueError) as error:
-        cause = str(error).strip().partition("\n")[0][:300]
+        cause = textwrap.shorten(str(error), 300, placeholder=" ...")
         remedy = "Name a fitting model on the Hugging Face Hub, or a folder that save_pretrained wrote."
         raise BadArgument(f"{kind} cannot load {name!r}: {cause} {remedy}", argument) from error
+
+
+def load_tokenizer(name: str) -> Any:
+    tokenizer = load("AutoTokenizer", name, "tokenizer", "text")
+    if len(tokenizer) < len(tokenizer.all_special_ids) + 2:  # transformers makes a blank one where there are no files.
+        raise BadArgument(f"{name!r} has no tokenizer. Name one in data.tokenizer.", "tokenizer")
+    return tokenizer
 
 
 def head_for(classes: Sequence[str] | int | None) -> dict[str, Any]:

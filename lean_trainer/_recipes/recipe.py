@@ -15,6 +15,8 @@ class Recipe:
     places: dict[Key, Place] = field(default_factory=dict)
     #: The references that a saved recipe keeps in place of their values.
     secrets: dict[Key, str] = field(default_factory=dict)
+    #: For a value that is only a reference, the key that the user would mend.
+    origins: dict[Key, Key] = field(default_factory=dict)
 
     def __getitem__(self, key: Key) -> Any:
         value: Any = self.tree
@@ -31,11 +33,16 @@ class Recipe:
         self.places |= {(name, 0, *key[1:]): place for key, place in self.places.items() if key[0:1] == (name,)}
         self.secrets = {(name, 0, *key[1:]) if key[0] == name else key: text for key, text in self.secrets.items()}
 
+    def _origin(self, key: Key) -> Key:
+        return self._origin(self.origins[key]) if key in self.origins else key
+
     def written(self, key: Key) -> str | None:
+        key = self._origin(key)
         text = self.places[key].written if key in self.places else None
         return None if text is None or "${" in text else text
 
     def where(self, key: Key) -> str:
+        key = self._origin(key)
         known = (self.places[key[:end]] for end in range(len(key), 0, -1) if key[:end] in self.places)
         return f"{next(known, self.source)}: {dotted(key)}" if key else self.source
 

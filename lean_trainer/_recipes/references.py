@@ -17,7 +17,8 @@ _LITERAL = r"For the characters themselves, write \${ outside double quotes."
 
 
 def resolve(recipe: Recipe) -> None:
-    _Measure(recipe).visit((), ())
+    measure = _Measure(recipe)
+    measure.visit((), ())
     values = dict(walk(recipe.tree))
     for key, value in values.items():
         if value == "???":
@@ -39,6 +40,7 @@ def resolve(recipe: Recipe) -> None:
         cause = str(error).partition("\n")[0].rpartition("interpolation: ")[2].strip('"')
         remedy = "Set it, or give a default as ${oc.env:NAME,default}." if "Environment" in cause else _LITERAL
         raise recipe.error(key, f"Cannot resolve {shown(values[key])}: {cause[:200]}. {remedy}") from None
+    recipe.origins = measure.origins
     for key, value in resolved.items():
         recipe[key] = value
         if _SECRET.fullmatch(str(key[-1])) and "oc.env:" in pending[key]:
@@ -59,6 +61,7 @@ class _Measure:
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe, self._values, self._characters = recipe, 0, 0
+        self.origins: dict[Key, Key] = {}
 
     def visit(self, key: Key, way: tuple[Key, ...]) -> None:
         recipe, value = self._recipe, self._recipe[key]
@@ -77,16 +80,19 @@ class _Measure:
             raise recipe.error(key, f"One value is past the limit of {DEEPEST} references. {SIMPLIFY}")
         for opening in openings:
             if path := _PATH.match(value, opening.end()):
-                self.visit(self._target(key, len(path[1]), path[2]), (*way, key))
+                target, exact = self._target(key, len(path[1]), path[2])
+                self.visit(target, (*way, key))
+                if exact and (opening.start(), path.end()) == (0, len(value)) and value[0] == "$":
+                    self.origins[key] = target
             elif not value.startswith("oc.env:", opening.end()):
                 raise recipe.error(key, f"{shown(value)} is neither ${{a.key}} nor ${{oc.env:NAME}}. {_LITERAL}")
 
-    def _target(self, key: Key, dots: int, path: str) -> Key:
+    def _target(self, key: Key, dots: int, path: str) -> tuple[Key, bool]:
         found = key[:-dots] if dots else ()
         for part in re.findall(r"[\w-]+", path):
             node = self._recipe[found]
             if isinstance(node, str) and "${" in node:
-                break  # The whole of what that refers to is counted.
+                return found, False  # The whole of what that refers to is counted.
             names = {str(name): name for name, _ in children(node)}
             if part not in names:
                 close = closest(part, names)
@@ -95,4 +101,4 @@ class _Measure:
                 )
                 raise self._recipe.error(key, f"${{{path}}} refers to a key that the recipe lacks. {hint} {_LITERAL}")
             found = (*found, names[part])
-        return found
+        return found, True
