@@ -9,7 +9,7 @@ from lean_trainer.builders import byte_data, byte_lm
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--budget", default="20MB")
-parser.add_argument("--steps", type=int, default=100)
+parser.add_argument("--steps", type=int, default=60)
 arguments = parser.parse_args()
 
 torch.manual_seed(0)

@@ -20,4 +20,4 @@ data:
 budget: 20MB
 device: cpu  # A card's context alone is larger than this budget.
 lr: 3e-3
-steps: 100
+steps: 60
