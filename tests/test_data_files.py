@@ -40,6 +40,11 @@ def test_every_form_of_a_table_gives_the_same_rows(read):
                 assert read(name, text.replace("\n", end), encoding) == ROWS, (text, encoding, end)
 
 
+def test_quotes_are_text_in_a_file_with_tabs_that_never_quotes(read):
+    rows = [('"Great, she said', "good"), ('a width of 5"', "bad"), ('"No" means no', "bad")]
+    assert read("a.tsv", "\n".join(map("\t".join, [("text", "label"), *rows]))) == rows
+
+
 def test_a_code_page_must_be_named(read):
     with pytest.raises(ValueError, match=r"a\.csv, line 3 is not UTF-8.*data\.encoding=cp1252"):
         read("a.csv", CSV, "cp1252")

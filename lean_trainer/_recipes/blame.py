@@ -31,7 +31,8 @@ def blaming(recipe: Recipe, key: Key = ()) -> Iterator[None]:
         enough = format_bytes(error.minimum_bytes, round_up=True).replace(" ", "")
         raise recipe.error(("budget",), f"{error}\nTo take that budget, add budget={enough} to the command.") from error
     except BadArgument as error:
-        raise recipe.error((*key, error.argument) if key and error.argument else key, str(error)) from error
+        text = str(error).rpartition("BadArgument: ")[2].strip()  # A loader's worker puts its traceback before it.
+        raise recipe.error((*key, error.argument) if key and error.argument else key, text) from error
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
         own = [frame for frame in frames if _is_users(frame.filename)]

@@ -28,6 +28,8 @@ def extra(module: str, name: str) -> Any:
 def load(kind: str, name: str, argument: str, needs: str, **options: Any) -> Any:
     """`kind` is one of transformers' auto classes, and `argument` is the builder's word for `name`."""
     transformers = extra("transformers", needs)
+    if kind == "AutoImageProcessor":  # At its top level, 5.17 asks for torchvision although Pillow would do.
+        transformers = extra("transformers.models.auto.image_processing_auto", needs)
     source = os.path.expanduser(name)
     if not os.path.isdir(source) and (os.path.isabs(source) or source.startswith(".") or source.count("/") > 1):
         raise BadArgument(missing(Path(source), "folder"), argument)

@@ -108,13 +108,22 @@ def _csv_rows(path: Path, text: str, columns: Sequence[Column]) -> Iterator[Row]
         csv.field_size_limit(usual_limit)
 
 
+def _never_quotes(body: str, width: int) -> bool:
+    """Many files with tabs have a whole row on each line, and quotes only as part of their texts."""
+    rows = [line.split("\t") for line in body.split("\n") if line.strip()]
+    quoted = (cell.strip() for row in rows for cell in row if cell.lstrip().startswith('"'))
+    whole = width > 1 and all(len(row) == width for row in rows)
+    return whole and any(len(cell) < 2 or cell[-1] != '"' or '"' in cell[1:-1].replace('""', "") for cell in quoted)
+
+
 def _rows_below(path: Path, lines: list[str], columns: Sequence[Column]) -> Iterator[Row]:
     top, delimiter, names = _header(lines, columns)
     indices = [_index(f"The header of {path}, line {top + 1},", "column", column, names) for column in columns]
     # Spaces after a closing quote are harmless, but would fail the strict reading that finds an unclosed one.
     body = re.sub(r'(?<=[^"]") +$', "", "\n".join(lines[top + 1 :]), flags=re.MULTILINE)
-    reader = csv.reader(io.StringIO(body), delimiter=delimiter, skipinitialspace=True, strict=True)
     width, plain_names = len(names), list(map(_plain, names))
+    quoting: Any = csv.QUOTE_NONE if delimiter == "\t" and _never_quotes(body, width) else csv.QUOTE_MINIMAL
+    reader = csv.reader(io.StringIO(body), delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True)
     while True:
         place = f"line {top + reader.line_num + 2}"
         try:
@@ -127,7 +136,7 @@ def _rows_below(path: Path, lines: list[str], columns: Sequence[Column]) -> Iter
         if cells is None:
             return
         filled = [index for index, cell in enumerate(cells) if cell.strip()]
-        if not filled or (_plain(cells[0]) == plain_names[0] and list(map(_plain, cells)) == plain_names):
+        if not filled or (_plain(cells[0][:200]) == plain_names[0] and list(map(_plain, cells)) == plain_names):
             continue  # Files that were joined repeat their header.
         if filled == [0] and width > 1 and cells[0].startswith("#") and len(cells) == 1:
             continue
