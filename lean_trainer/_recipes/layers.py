@@ -119,7 +119,7 @@ def _add_override(recipe: Recipe, override: str) -> None:
     recipe.places |= places
 
 
-def _parent(recipe: Recipe, key: Key, source: str) -> Any:
+def _parent(recipe: Recipe, key: tuple[Any, ...], source: str) -> Any:
     node: Any = recipe.tree
     for depth, part in enumerate(key, 1):
         above, last = dotted(key[: depth - 1]), depth == len(key)
