@@ -73,7 +73,7 @@ def check(model, batches, *, loss=default_loss, optimizer=sgd, clip_norm=None, t
     assert drift(ours, reference, model) <= tolerance, (drift(ours, reference, model), result.plan)
     assert result.losses == pytest.approx(losses, rel=tolerance)
     assert_untouched(ours)
-    assert len(result.peak_bytes_by_rank) == SIZE
+    assert len(result.peak_bytes_by_rank) == len(result.memory.to_dict()["ranks"]) == SIZE
     if SIZE > 1:
         assert len(set(everyones((str(result.plan.strategies), sum(p.sum().item() for p in ours.parameters()))))) == 1
     return trainer, result
@@ -369,6 +369,7 @@ def a_rank_dies():
 if __name__ == "__main__":
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
+    warnings.filterwarnings("error", "The memory report lacks")
     if os.environ.get("PRETEND_CARD"):
         from conftest import pretend
 

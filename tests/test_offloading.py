@@ -293,3 +293,11 @@ def test_the_estimated_minimum_works_for_weights_on_the_host(pretend_card):
     with pytest.raises(BudgetError) as refusal:
         fit("20kB")
     assert "offload_weights" in in_force(fit(refusal.value.minimum_bytes))
+
+
+def test_the_minimum_is_close_where_not_even_a_profile_fits(pretend_card):
+    batch = values(64, 256)[0]
+    with pytest.raises(BudgetError) as refusal:
+        Trainer(flat(256, 6), "1.6MB").plan(batch)
+    assert refusal.value.minimum_bytes < 2.5e6
+    assert Trainer(flat(256, 6), refusal.value.minimum_bytes, quiet=True).fit([batch]).losses

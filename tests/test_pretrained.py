@@ -11,7 +11,7 @@ from support import (
 from lean_trainer import Trainer
 
 pytestmark = [
-    pytest.mark.slow,
+    pytest.mark.download,
     pytest.mark.skipif(
         not torch.ops.mkldnn._is_mkldnn_bf16_supported(), reason="takes many minutes without bf16 kernels"
     ),

@@ -2,6 +2,7 @@
 
 import copy
 import errno
+import functools
 import json
 import os
 import signal
@@ -179,7 +180,7 @@ def test_a_process_is_killed_while_it_saves(tmp_path):
 
 @pytest.mark.parametrize("moment", ["step", "validation"])
 @pytest.mark.parametrize(("number", "error"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)])
-def test_on_a_signal_the_step_finishes_and_is_saved(tmp_path, number, error, moment):
+def test_on_a_signal_the_step_finishes_and_is_saved(tmp_path, request, number, error, moment):
     class Signalled(Trainer):
         armed = False
 
@@ -199,7 +200,10 @@ def test_on_a_signal_the_step_finishes_and_is_saved(tmp_path, number, error, mom
         trainer.armed = armed
         return trainer, trainer.fit(classes(4), classes(4), epochs=3, **fit)
 
-    handler = signal.getsignal(number)
+    handler = signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL
+    request.addfinalizer(
+        functools.partial(signal.signal, number, signal.signal(number, handler))
+    )  # A shell's `&` ignores it.
     with pytest.raises(error):
         run(armed=True)
     assert signal.getsignal(number) is handler

@@ -1,8 +1,10 @@
 """Writes down, as plain data, what the memory report says about a plan."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from lean_trainer._errors import summary
 from lean_trainer._memory.sizes import format_bytes
 from lean_trainer._planning.alternatives import Alternatives, Comparison, estimate
 from lean_trainer._planning.breakdown import Anatomy
@@ -18,8 +20,16 @@ _MOST_NAMED = 3
 _ROUGH = 0.15
 
 
-def account_for(occasion: Occasion, earlier: Account | None = None) -> Account:
+def account_for(occasion: Occasion, earlier: Account | None = None) -> Account | None:
     """A plan that is given for the step that it was made for keeps the reasons of its `earlier` account."""
+    try:
+        return _account(occasion, earlier)
+    except Exception as error:  # The plan has passed its trial, and no report is worth the run.
+        warnings.warn(f"The memory report lacks this plan's details ({summary(error)}).", stacklevel=2)
+        return None
+
+
+def _account(occasion: Occasion, earlier: Account | None) -> Account:
     job, chosen = occasion.attempt.job, occasion.tried.candidate
     trial = this_rank(job, occasion.attempt.readings[chosen.key])
     breakdown = Anatomy(chosen.cost).breakdown()

@@ -9,9 +9,11 @@ from lean_trainer._errors import BudgetError, Unsuitable
 from lean_trainer._memory import link
 from lean_trainer._memory.sizes import format_bytes
 from lean_trainer._planning.attempt import Attempt
+from lean_trainer._planning.catalogue import Catalogue
 
 #: Added to an estimate that is named as a budget without having been tried.
 _UNTRIED_MARGIN = 1.06
+_HOST_PROFILES = 3
 #: Makes an attempt on the same batches under another limit.
 Another = Callable[[int | None], Attempt]
 
@@ -64,14 +66,23 @@ def _lack_of_host_memory(attempt: Attempt, level: str) -> list[str]:
     ]
 
 
+def _profile_on_host(catalogue: Catalogue, level: str) -> None:
+    """A few of the leanest variants. One that turns out not to suit the model does not count."""
+    revision = None
+    while revision != catalogue.revision:
+        revision = catalogue.revision
+        for variant in sorted(catalogue.variants(level), key=len, reverse=True)[:_HOST_PROFILES]:
+            if revision == catalogue.revision and catalogue.measure(variant).basis is None:
+                catalogue.measure(variant, on_host=True)
+
+
 def refusal(attempt: Attempt, another: Another, level: str, fidelity: str) -> BudgetError:
     job, catalogue = attempt.job, attempt.catalogue
     if not link.is_remote(job.device):
         minimum = _measured_minimum(another, level)
     else:
         if attempt.leanest(level, untried=False, any_host=True) is None:  # Not even a profile fits the card's budget.
-            for variant in sorted(catalogue.variants(level), key=len, reverse=True)[:3]:
-                catalogue.measure(variant, on_host=True)
+            _profile_on_host(catalogue, level)
         minimum = estimated_minimum(attempt, level) or 2 * job.weights.bytes_as_arrived() + job.meter.budget
     lines = [
         f"No plan fits the budget of {format_bytes(job.meter.budget)} at fidelity={fidelity!r}. "

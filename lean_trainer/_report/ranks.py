@@ -19,7 +19,7 @@ def of_fit(job: Job) -> tuple[Rank, ...]:
 
 def of_trials(job: Job, accounts: Iterable[Account | None]) -> tuple[Rank, ...]:
     trials = (account.trial.usage for account in accounts if account)
-    return _everyone(job, "the end of planning", max(trials, key=lambda usage: usage.peak, default=Reading()))
+    return _everyone(job, "the end of planning", max(trials, key=lambda usage: usage.peak, default=job.meter.highest))
 
 
 def _everyone(job: Job, topic: str, usage: Reading) -> tuple[Rank, ...]:
