@@ -86,9 +86,9 @@ class Runner:
         """Call it before a hook that may read what lives on the host."""
         if self._in_force:
             self._in_force[1].updater.settle()
-            if self._in_force[1].setup._keeping.fetched:
-                with self._job.meter.watch(enforce=False, familiar=self.familiar):
-                    self._job.weights.make_whole()
+        if not self._job.weights.is_whole:
+            with self._job.meter.watch(enforce=False, familiar=self.familiar):
+                self._job.weights.make_whole()
 
     def step(self, batches: Sequence[Any]) -> Outcome:
         size = self._size_of(batches)

@@ -236,7 +236,8 @@ def a_sharded_optimizer_serves_another_trainer():
     reference, ours = copy.deepcopy(model), copy.deepcopy(model)
     plain_loop(reference, batches, optimizer=adamw)
     options = {"optimizer": adamw(ours.parameters()), "fidelity": "exact", "quiet": True}
-    Trainer(ours, strategies=["shard_weights"], **options).fit(own(batches[:2]))
+    first = Trainer(ours, strategies=["shard_weights", "microbatch"], **options)
+    first.fit(own(batches[:2]), plan=first.plan(own(batches)[0]))
     Trainer(ours, **options).fit(own(batches[2:]))
     assert drift(ours, reference, model) < 2e-3
 

@@ -57,6 +57,10 @@ class Weights:
         self.stale: set[Tensor] = set()
         self._refresh: Callable[[Collection[Tensor]], None] | None = None
 
+    @property
+    def is_whole(self) -> bool:
+        return self._refresh is None
+
     def let_go(
         self, parameters: Iterable[Tensor], refresh: Callable[[Collection[Tensor]], None], *, frees: bool
     ) -> None:

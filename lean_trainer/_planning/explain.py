@@ -4,7 +4,6 @@ from lean_trainer._job import Job
 from lean_trainer._memory.sizes import format_bytes
 from lean_trainer._planning.catalogue import Catalogue
 from lean_trainer._planning.search import Candidate
-from lean_trainer.strategies.ddp import DDP
 
 
 def notes(job: Job, catalogue: Catalogue, chosen: Candidate, room: int) -> list[str]:
@@ -18,9 +17,9 @@ def notes(job: Job, catalogue: Catalogue, chosen: Candidate, room: int) -> list[
     used = {strategy.name for strategy in chosen.strategies}
     plainest = min(sizes, key=len)
     step = f"with only {' and '.join(plainest)} the step" if plainest else "the plain step"
-    if sizes[plainest] <= room and used <= {*plainest} | {
-        s.name for s in chosen.strategies if catalogue.is_required(s) or s._accelerates or s.name == DDP.name
-    }:
+    shards = chosen.cost._keeping.sharded
+    free = (s for s in chosen.strategies if catalogue.is_required(s) or s._accelerates or (s._spreads and not shards))
+    if sizes[plainest] <= room and used <= {*plainest, *(strategy.name for strategy in free)}:
         return [f"why: {step} fits, in about {format_bytes(sizes[plainest])}", *_modes(job)]
     reason = "this is the fastest plan that fits" if sizes[plainest] > room else "this plan is faster"
     lines = [f"why: {step} would take about {format_bytes(sizes[plainest])}; {reason}"]

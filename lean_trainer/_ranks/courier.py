@@ -51,6 +51,10 @@ class Courier:
         self._targets: Mapping[Tensor, Tensor] = {}
         self._works: dict[Tensor, list[Any]] = {}
 
+    @property
+    def is_scattered(self) -> bool:
+        return not self._weights.is_whole
+
     def of_others(self, parameters: Collection[Tensor]) -> frozenset[Tensor]:
         owners = self._find_owners()
         return frozenset(parameter for parameter in parameters if owners[parameter] != self.world.rank)

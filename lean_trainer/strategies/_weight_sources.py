@@ -24,7 +24,7 @@ class Source:
     def like(self, home: Tensor, device: torch.device | str) -> Tensor:
         return torch.empty_like(home, device=device)
 
-    def send(self, homes: Mapping[Tensor, Tensor], *, within_step: bool) -> dict[Tensor, tuple[Tensor, Any]]:
+    def send(self, homes: Mapping[Tensor, Tensor]) -> dict[Tensor, tuple[Tensor, Any]]:
         """For each parameter, the copy that is on its way, and what to `wait` for."""
         link, sent = self._link, {}
         for parameter, home in homes.items():
@@ -41,20 +41,20 @@ class Source:
 
 
 class OwnersSource(Source):
-    """Each weight's owner. In a trial or a hook this rank has every value itself, and asks nobody."""
+    """Each weight's owner. In planning or in a hook this rank has every value itself, and asks nobody."""
 
     least_refill = 0.5  # Each request is a message between the hosts.
 
-    def __init__(self, strategy: str, device: torch.device, courier: Courier, *, trial: bool) -> None:
+    def __init__(self, strategy: str, device: torch.device, courier: Courier) -> None:
         super().__init__(strategy, device)
-        self._courier, self._trial = courier, trial
+        self._courier = courier
 
     def like(self, home: Tensor, device: torch.device | str) -> Tensor:
         return torch.empty(home.shape, dtype=home.dtype, device=device)
 
-    def send(self, homes: Mapping[Tensor, Tensor], *, within_step: bool) -> dict[Tensor, tuple[Tensor, Any]]:
-        if self._trial or not within_step:
-            return super().send(homes, within_step=within_step)
+    def send(self, homes: Mapping[Tensor, Tensor]) -> dict[Tensor, tuple[Tensor, Any]]:
+        if not self._courier.is_scattered:
+            return super().send(homes)
         copies = {parameter: self.like(home, self._device) for parameter, home in homes.items()}
         return {parameter: (copies[parameter], works) for parameter, works in self._courier.fetch(copies).items()}
 

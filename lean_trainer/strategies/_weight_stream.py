@@ -193,7 +193,7 @@ class WeightStream(TorchFunctionMode):
 
     def _send(self, parameters: list[Tensor]) -> None:
         homes = {parameter: self._home(parameter) for parameter in parameters}
-        sent = self._source.send(homes, within_step=self._weights.concealed and not self._for_hook)
+        sent = self._source.send(homes)
         self._ahead.extend((parameter, *sent[parameter]) for parameter in homes)
 
     def _drop_ahead(self) -> None:

@@ -73,7 +73,7 @@ class ShardWeights(Spreading, Streaming):
 
             if not setup.trial:
                 setup._step_contexts.append(scattered)
-            source = OwnersSource(self.name, setup.device, courier, trial=setup.trial)
+            source = OwnersSource(self.name, setup.device, courier)
             window = request_window(working_bytes(setup, parameter) for parameter in names)
             with courier.carrying(names), streamed(setup, names, source, window):
                 yield
