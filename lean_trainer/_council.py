@@ -56,7 +56,7 @@ class Council(Planner):
         own = {at for at, p in enumerate(parameters) if p in job.unread or any(state.get(p) for state in states)}
         held = job.world.gather("the optimizer's state", own)
         job.owners()
-        if not job.sharded and (divided := set.union(*held) - set.intersection(*held)):
+        if not job.trained and (divided := set.union(*held) - set.intersection(*held)):
             job.adopt_owners({parameters[at]: [at in each for each in held].index(True) for at in divided})
 
     def _proposal(self, batches: Sequence[Any], wishes: Wishes) -> Plan | BudgetError | None:
