@@ -1,5 +1,6 @@
 """Every private name of torch that the package uses."""
 
+import copy
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -177,6 +178,13 @@ def set_buffer(module: nn.Module, name: str, value: Tensor) -> None:
 def has_waiting_workers(loader: Any) -> bool:
     """Whether a `DataLoader` has kept its workers from an earlier epoch."""
     return isinstance(loader, torch.utils.data.DataLoader) and getattr(loader, "_iterator", None) is not None
+
+
+def with_sampler(loader: Any, name: str, sampler: Any) -> Any:
+    """A copy of a `DataLoader`, without its waiting workers. The class refuses another sampler once it is built."""
+    other = copy.copy(loader)
+    vars(other).update({name: sampler, "_iterator": None})
+    return other
 
 
 def attention_kernels() -> list[SDPBackend]:

@@ -4,7 +4,6 @@ accelerate's prepared loader does not serve: it repeats samples to even out the 
 `DistributedSampler` out again, and overlaps the shares if the ranks' seeds differ.
 """
 
-import copy
 import itertools
 import warnings
 import zlib
@@ -16,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, Subset, SubsetRandomSampler, TensorDataset
 
-from lean_trainer import _batches
+from lean_trainer import _batches, _torch
 from lean_trainer._ranks.world import World
 
 #: The order of more samples than this is too long to list.
@@ -141,6 +140,4 @@ def dealt(loader: Iterable[Any], world: World) -> Iterable[Any]:
         return _Stream(loader, world)
     if _is_divided(loader, order, world):
         return loader
-    share = copy.copy(loader)
-    vars(share).update({name: _Share(order, world, drop_last=loader.drop_last), "_iterator": None})
-    return share
+    return _torch.with_sampler(loader, name, _Share(order, world, drop_last=loader.drop_last))
