@@ -1,44 +1,13 @@
-"""The situations that the library was made for, in small."""
+"""Harder forms of the situations in test_examples.py: a loss scale that overflows, and other ways to 16 bits."""
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support import (
-    Residual,
-    adamw,
-    classes,
-    compare,
-    default_loss,
-    flat,
-    peak_of,
-    tower,
-    values,
-)
+from support import Residual, classes, compare
 from torch import nn
 
 from lean_trainer import Trainer
 from lean_trainer.strategies import Autocast, Half
-
-
-def test_late_optimizer_state_is_foreseen():
-    model, batches = tower(6, 64), classes(rows=1)
-    backward_only = peak_of(lambda: default_loss(model, batches[0]).backward(), model)[0]
-    model.zero_grad()
-    run = compare(model, batches, optimizer=adamw, share=0.85)
-    assert backward_only < run.trainer.budget
-    assert "step_in_backward" in run.names
-
-
-def test_a_wide_network_is_not_given_autocast_which_would_cost_it_memory():
-    model, batches = flat(256, 4), values(2, 256)
-
-    def peak(*strategies):
-        return Trainer(model, optimizer="sgd", strategies=strategies).plan(batches[0]).predicted_bytes
-
-    assert peak("autocast") > peak()
-    run = compare(model, batches, optimizer=lambda p: torch.optim.SGD(p, lr=0.1), share=0.8, fidelity="standard")
-    assert run.names == {"step_in_backward"}
-    assert "passed over autocast: it would take" in str(run.result.plan)
 
 
 def inner_steps(model, batch, grad):
@@ -73,13 +42,6 @@ def test_inner_steps_under_a_loss_scale_give_the_fp32_outer_gradient():
     trainer.fit([batch] * 30)
     assert trainer.state.skipped > 3
     assert (seen[0] - expected).norm() < 0.02 * expected.norm()
-
-
-def test_inner_steps_are_not_given_a_plan_that_costs_more():
-    model, batches = nn.Linear(64, 1, bias=False), [(torch.randn(1024, 64), torch.randn(1024, 1))] * 2
-    run = compare(model, batches, loss=plain_inner_steps, trainer_class=MetaLearner, share=1.3, fidelity="auto")
-    assert run.names == set()
-    assert MetaLearner(model, strategies=["autocast"]).plan(batches[0]).predicted_bytes > 3 * run.result.peak_bytes
 
 
 class Product(torch.autograd.Function):
