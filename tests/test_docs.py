@@ -1,38 +1,82 @@
-"""The README's example and the manual's samples run."""
+"""The samples of the README and the manual run, and their links lead somewhere."""
 
 import re
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
-from support import classes, tower
+from support import Language, classes, tower
 
 from lean_trainer import Trainer
 from lean_trainer.strategies import _registry
 
 ROOT = Path(__file__).resolve().parents[1]
-SAMPLES = [
-    pytest.param(code, id=page.stem)
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    for code in re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
-]
+PAGES = {page: page.read_text(encoding="utf-8") for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+SAMPLES = {page: re.findall(r"```python\n(.*?)```", text, re.DOTALL) for page, text in PAGES.items()}
 
 
-@pytest.mark.parametrize("code", SAMPLES)
-def test_a_sample_trains(code, monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(_registry, "registered", dict(_registry.registered))
+def prose(page):
+    return re.sub(r"```.*?```", "", PAGES[page], flags=re.DOTALL)
+
+
+def anchors(page):
+    titles = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+def what_samples_assume():
     model, loader = tower(2), classes(16)
-    before = model[0].weight.detach().clone()
     scope = {"Trainer": Trainer, "model": model, "loader": loader, "batch": loader[0], "trainer": Trainer(model)}
     scope |= {"torch": torch, "nn": torch.nn, "F": torch.nn.functional, "val_loader": classes(8)}
     scope |= {"teacher": tower(1), "generator": tower(1, outputs=8), "critic": tower(1, outputs=1)}
-    exec(code, scope)
-    strategies = [scope["SaveOnHost"]()] if "SaveOnHost" in scope else []
-    scope.get("Critic", Trainer)(model, strategies=strategies).fit(loader)
-    assert not torch.equal(model[0].weight, before)
+    dataset = [{"input_ids": ids, "labels": ids} for ids in torch.randint(32, (8, 6))]
+    return scope | {"language_model": Language(32, depth=1), "dataset": dataset}
+
+
+@pytest.mark.filterwarnings("ignore:.*starts afresh")
+@pytest.mark.parametrize("page", [page for page in PAGES if SAMPLES[page]], ids=lambda page: page.stem)
+def test_a_pages_samples_run_in_order_and_each_fit_trains(page, monkeypatch, tmp_path):
+    fit = Trainer.fit
+
+    def checked_fit(self, *args, **keywords):
+        before = [parameter.detach().clone() for parameter in self.model.parameters()]
+        result = fit(self, *args, **keywords)
+        assert not all(map(torch.equal, self.model.parameters(), before))
+        assert result.peak_bytes <= self.budget
+        return result
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(Trainer, "fit", checked_fit)
+    scope = {} if page.stem == "getting-started" else what_samples_assume()
+    with mock.patch.dict(_registry.registered):
+        for number, code in enumerate(SAMPLES[page], 1):
+            exec(compile(code, f"sample {number} of {page.name}", "exec"), scope)
+
+
+def test_links_lead_to_a_file_and_a_heading():
+    broken = []
+    for page in PAGES:
+        for link in re.findall(r"\]\((?!\w+:)([^)]+)\)", prose(page)):
+            file, _, anchor = link.partition("#")
+            target = (page.parent / file).resolve() if file else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {link}")
+    assert not broken
+
+
+@pytest.mark.parametrize("name", _registry.registered)
+def test_a_strategy_has_its_row_and_the_one_shape(name):
+    strategy, text = _registry.registered[name], PAGES[ROOT / "docs" / "strategies.md"]
+    link, fidelity = re.search(rf"\[`{name}`\]\((.*?)\) \| .*? \| `(\w+)`", text).groups()
+    assert fidelity == strategy.fidelity
+    if link != "ranks.md":
+        section = re.search(rf"^### {name}\n(.*?)^#", text, re.MULTILINE | re.DOTALL)[1]
+        assert re.findall(r"^\*\*(\w+)\.\*\*", section, re.MULTILINE) == ["How", "When", "Cost", "Conflicts"]
+        for other in strategy.conflicts.keys() & _registry.registered.keys():
+            assert f"`{other}`" in section.partition("**Conflicts.**")[2]
 
 
 @pytest.mark.slow
