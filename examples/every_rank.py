@@ -63,7 +63,7 @@ plain = gathered(plain_loop(model, batches, loss, adamw, device, wrap=ddp))
 trainer = Trainer(model, budget, optimizer=adamw, fidelity="exact", device=device)
 result = trainer.fit(batches)
 
-if dist.get_rank() == 0:
+if trainer.rank == 0:
     print(f"\n{'':<9}  {'plain DDP':>10}  {'Trainer':>10}")
     for rank, (run, peak) in enumerate(zip(plain, result.peak_bytes_by_rank, strict=True)):
         print(f"{f'rank {rank}':<9}  {size(run.peak_bytes):>10}  {size(peak):>10}")
