@@ -68,4 +68,6 @@ if trainer.rank == 0:
     for rank, (run, peak) in enumerate(zip(plain, result.peak_bytes_by_rank, strict=True)):
         print(f"{f'rank {rank}':<9}  {size(run.peak_bytes):>10}  {size(peak):>10}")
     print(f"last loss  {sum(run.losses[-1] for run in plain) / len(plain):>10.5f}  {result.losses[-1]:>10.5f}")
+    print(f"\n{result.memory}")
+dist.barrier()  # gloo's threads must let go of the last message before Python exits.
 dist.destroy_process_group()

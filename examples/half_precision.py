@@ -72,3 +72,4 @@ halved = plain_loop(model, batches, loss, adamw, device, wrap=nn.Module.half)
 result = Trainer(model, budget, optimizer=adamw, strategies=[Half(keep=["head"])], device=device).fit(batches)
 
 show({"plain loop": fp32, "plain loop after .half()": halved, f"Trainer in {budget}": result})
+print(f"\n{result.memory}")

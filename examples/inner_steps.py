@@ -54,3 +54,4 @@ error = float((gradients[0] - expected).norm() / expected.norm())
 
 show({"plain loop": fp32, "plain loop in fp16": fp16, f"Trainer in {budget}": result, "Trainer, fp16 asked": required})
 print(f"\nIn fp16, the trainer's outer gradient is {error:.2%} from the fp32 one.")
+print(f"\n{required.memory}")

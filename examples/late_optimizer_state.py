@@ -42,3 +42,4 @@ limited = plain_loop(model, batches, loss, adamw, device, limit=budget)
 result = Trainer(model, budget, optimizer=adamw, device=device).fit(batches)
 
 show({"plain loop": unlimited, "plain loop in the budget": limited, "Trainer in the budget": result})
+print(f"\n{result.memory}")

@@ -30,3 +30,4 @@ autocast = plain_loop(model, batches, loss, sgd, device, autocast=torch.bfloat16
 result = Trainer(model, budget, optimizer=sgd, device=device).fit(batches)
 
 show({"plain loop": fp32, "plain loop under autocast": autocast, f"Trainer in {budget}": result})
+print(f"\n{result.memory}")

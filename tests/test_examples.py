@@ -62,8 +62,9 @@ def test_a_wide_network_is_not_given_autocast_which_would_cost_it_memory(example
     assert_same_training(run.result, run.fp32)
 
 
-def test_inner_steps_are_not_given_a_plan_that_costs_more_and_are_right_in_fp16(example):
+def test_inner_steps_are_not_given_a_plan_that_costs_more_and_are_right_in_fp16(example, capsys):
     run = example("inner_steps")
+    assert "11 copies of batch[0]" in capsys.readouterr().out
     copies = 10 * 2 * run.rows * run.width
     assert run.fp16.peak_bytes > run.fp32.peak_bytes + copies
     assert run.required.peak_bytes > run.result.peak_bytes + copies
