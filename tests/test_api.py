@@ -52,6 +52,7 @@ def test_the_members_of_each_class():
     trainer, (batch,) = Trainer(tower(1), "1MB", quiet=True), classes(8, 1)
     result, plan = trainer.fit([batch]), trainer.plan(batch, prices=["2MB"])
     things = [trainer, result, trainer.state, plan, plan.prices[0], trainer.verify(batch), BudgetError("", 0)]
+    things += [result.memory]
     things += [strategies.Strategy, strategies.Setup, strategies.Situation, strategies.Cost, callbacks.Callback]
     found = {getattr(thing, "__name__", type(thing).__name__): members(thing) for thing in things}
     assert {title: names for title, names in SECTIONS.items() if title not in MODULES} == found

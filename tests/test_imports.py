@@ -21,6 +21,7 @@ UPWARD = {
     ("_kernels/adam.py", "_optim"),
     ("_optim/pacing.py", "_monitor"),
     ("_phases.py", "_feed"),
+    *((f"_planning/{name}.py", "_report") for name in ("accounting", "breakdown", "curve", "plan", "verdicts")),
     ("_planning/profiling.py", "_session"),
     ("_ranks/exchange.py", "_audit"),
     ("_runner.py", "_feed"),
@@ -55,14 +56,15 @@ def upward(file, source):
 
 
 def private_torch(file, source):
+    """An operator under `torch.ops` is no private name, whatever it is called."""
     tree = ast.parse(source)
     reached = [ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
-    return {name for name in [*imports(file, tree, types=True), *reached] if re.match(r"torch(\.\w+)*\._[^_]", name)}
+    names = [*imports(file, tree, types=True), *reached]
+    return {name for name in names if re.match(r"torch(?!\.ops\.)(\.\w+)*\._[^_]", name)}
 
 
 def test_every_module_has_one_room():
-    assert not {room_of(file) for file in SOURCES} - DEPTH.keys()
-    assert len(DEPTH) == sum(map(len, ROWS))
+    assert sorted({room_of(file) for file in SOURCES}) == sorted(room for row in ROWS for room in row)
 
 
 def test_imports_run_down_the_table():
