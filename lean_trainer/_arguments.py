@@ -11,8 +11,16 @@ from lean_trainer._checks import check_count
 from lean_trainer._inventory import is_metric
 from lean_trainer._memory.host import host_memory
 from lean_trainer._memory.sizes import parse_budget
-from lean_trainer._ranks.launch import own_card
+from lean_trainer._world.launch import own_card
 from lean_trainer.callbacks import Callback
+
+_FOREIGN_HOOKS = {
+    "training_step": "compute_loss",
+    "configure_optimizers": "configure_optimizer",
+    "create_optimizer": "configure_optimizer",
+    "on_train_batch_end": "on_step_end",
+    "on_train_epoch_end": "on_epoch_end",
+}
 
 
 def check_model(model: object) -> None:
@@ -29,6 +37,14 @@ def check_model(model: object) -> None:
         )
     if any(parameter.is_meta for parameter in model.parameters()):
         raise ValueError("The model has weights on the meta device. Load or initialise them on the CPU first.")
+
+
+def warn_of_foreign_hooks(trainer: object) -> None:
+    """A subclass that comes from Lightning or transformers would silently train on the default loss."""
+    for name, ours in _FOREIGN_HOOKS.items():
+        owners = [kind for kind in type(trainer).__mro__ if ours in vars(kind)]
+        if hasattr(type(trainer), name) and len(owners) == 1:
+            warnings.warn(f"The trainer never calls {name}. Override {ours} instead.", stacklevel=3)
 
 
 def resolve_device(device: str | int | torch.device | None) -> torch.device:

@@ -5,13 +5,10 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from lean_trainer import _torch
+from lean_trainer._errors import OtherCode
 
 #: A model that drops layers at random would otherwise be checked again on every step.
 _MOST_GRAPHS = 6
-
-
-class OtherCode(Exception):
-    pass
 
 
 class Audit:

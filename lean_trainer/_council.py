@@ -6,9 +6,9 @@ from typing import Any
 
 from lean_trainer._errors import BudgetError
 from lean_trainer._optim.groups import layers, parameters_of
+from lean_trainer._planning import records
 from lean_trainer._planning.plan import Plan
 from lean_trainer._planning.planner import Leaner, Planner, Wishes
-from lean_trainer._saving import records
 from lean_trainer.strategies._streaming import Streaming
 
 #: If no rank's plan suits all, each looks for one that needs this share of its memory, and so on.

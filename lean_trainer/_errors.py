@@ -33,6 +33,10 @@ class DoubleBackward(BaseException):
     """
 
 
+class OtherCode(Exception):
+    """A real step no longer runs the code that the planner's checks saw."""
+
+
 class Uninvited(BaseException):
     """The loss calls a module that is not the model's, and the plan has not counted it."""
 

@@ -26,10 +26,10 @@ from lean_trainer._optim.masters import SIXTEEN_BITS
 from lean_trainer._optim.scale import LossScale
 from lean_trainer._optim.team import Team, members_of
 from lean_trainer._optim.weights import HOST, Weights
-from lean_trainer._ranks.courier import Courier
-from lean_trainer._ranks.owners import Owners
-from lean_trainer._ranks.world import World
 from lean_trainer._state import State
+from lean_trainer._world.courier import Courier
+from lean_trainer._world.owners import Owners
+from lean_trainer._world.world import World
 
 Replacement = Callable[[Optimizer], Optimizer]
 

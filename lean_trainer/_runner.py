@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from lean_trainer._audit import Audit, OtherCode
+from lean_trainer._audit import Audit
 from lean_trainer._batches import Size
-from lean_trainer._errors import BudgetError, DoubleBackward, Uninvited, Unsuitable, summary
+from lean_trainer._errors import BudgetError, DoubleBackward, OtherCode, Uninvited, Unsuitable, summary
 from lean_trainer._feed import Feed
 from lean_trainer._inventory import Stocktaker
 from lean_trainer._job import Job
@@ -21,9 +21,9 @@ from lean_trainer._planning.plan import Plan
 from lean_trainer._planning.planner import Leaner, Planner, Wishes
 from lean_trainer._planning.sandbox import released
 from lean_trainer._preparation import prepared
-from lean_trainer._ranks.world import RankFailure, Setback
 from lean_trainer._repertoire import Entry, Repertoire
 from lean_trainer._step import Outcome, Step
+from lean_trainer._world.world import RankFailure, Setback
 
 _log = logging.getLogger("lean_trainer")
 _MOST_RETRIES = 8

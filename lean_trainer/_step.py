@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 
 from lean_trainer import _batches, _torch
-from lean_trainer._audit import OtherCode
-from lean_trainer._errors import Unsuitable
+from lean_trainer._errors import OtherCode, Unsuitable
 from lean_trainer._inventory import Inventory, Stocktaker
 from lean_trainer._job import Job
 from lean_trainer._losses.tally import MustWait

@@ -32,7 +32,6 @@ from lean_trainer._planning.prices import usual_budgets
 from lean_trainer._planning.profiling import initialise_lazy_layers
 from lean_trainer._planning.rules import Rules, traits_of
 from lean_trainer._progress import Progress
-from lean_trainer._ranks.world import world_on
 from lean_trainer._report.figures import Rank
 from lean_trainer._report.ranks import of_fit, of_trials
 from lean_trainer._report.report import MemoryReport
@@ -43,13 +42,14 @@ from lean_trainer._saving.export import export
 from lean_trainer._session import session
 from lean_trainer._state import State
 from lean_trainer._verify import Verification, verify
+from lean_trainer._world.world import world_on
 from lean_trainer.callbacks import Callback
 from lean_trainer.strategies import Strategy
 
 
 @dataclass(frozen=True)
 class Result:
-    losses: list[float]
+    losses: list[float] = field(repr=False)
     peak_bytes: int
     plan: Plan
     peak_bytes_by_rank: tuple[int, ...] = ()
@@ -105,6 +105,7 @@ class Trainer:
         _checks.check_amount("lr", lr, zero=True)
         _checks.check_amount("clip_norm", clip_norm, zero=False)
         _arguments.check_loss(loss)
+        _arguments.warn_of_foreign_hooks(self)
         self.model = model
         self.callbacks = _arguments.resolve_callbacks(callbacks)
         # Two underscores keep these apart from whatever a subclass calls its own attributes.
@@ -354,7 +355,7 @@ class Trainer:
         job = self.__job
         job.release()
         if self.__run is None:
-            with session(job, training=False, train_mode=False):
+            with session(job, training=False, in_train_mode=False):
                 yield
         else:
             with self.__run.paused():

@@ -38,7 +38,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Su
 
 from lean_trainer import BudgetError, Trainer
 from lean_trainer._ranks.dealing import dealt
-from lean_trainer._ranks.world import world_on
+from lean_trainer._world.world import world_on
 from lean_trainer.callbacks import EMA, Callback, LogJSONLines, SaveCheckpoints
 from lean_trainer.strategies import Half, Microbatch, shard_weights
 

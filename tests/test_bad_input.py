@@ -130,3 +130,12 @@ def test_a_one_shot_generator_gives_all_its_batches_and_a_clear_error_in_a_secon
     with pytest.raises(ValueError, match="generator is exhausted"):
         trainer.fit(iter(classes(4, count=5)), epochs=2)
     assert trainer.state.step == 5
+
+
+def test_a_hook_of_another_library_is_not_passed_over_in_silence():
+    class FromLightning(Trainer):
+        def training_step(self, batch):
+            return self.model(batch[0]).sum()
+
+    with pytest.warns(UserWarning, match="never calls training_step. Override compute_loss"):
+        FromLightning(torch.nn.Linear(2, 2))

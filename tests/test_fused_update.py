@@ -34,7 +34,7 @@ def launches(card, monkeypatch):
     """The buckets that have been updated by a kernel."""
     if card.type == "cpu":
         kernel = types.SimpleNamespace(adam=adam_over_flat_memory)
-        monkeypatch.setitem(sys.modules, "lean_trainer._kernels.adam", kernel)
+        monkeypatch.setitem(sys.modules, "lean_trainer._optim.adam_kernel", kernel)
         monkeypatch.setattr(_kernels, "usable", lambda device: True)
     seen, original = [], FusedAdam._launches
     monkeypatch.setattr(FusedAdam, "_launches", lambda self, *args: seen.append(1) or original(self, *args))

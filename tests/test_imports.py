@@ -14,19 +14,6 @@ ROWS = [re.findall(r"`(\w+)/?`", cell) for cell in re.findall(r"^\| (`.*?) \|", 
 DEPTH = {room: depth for depth, row in enumerate(ROWS) for room in row}
 SOURCES = {path.relative_to(PACKAGE).as_posix(): path.read_text(encoding="utf-8") for path in PACKAGE.rglob("*.py")}
 
-#: Imports that still run upward. An entry goes when its import does, and none may be added.
-UPWARD = {
-    ("_council.py", "_saving"),
-    ("_job.py", "_ranks"),
-    ("_kernels/adam.py", "_optim"),
-    ("_optim/pacing.py", "_monitor"),
-    ("_phases.py", "_feed"),
-    *((f"_planning/{name}.py", "_report") for name in ("accounting", "breakdown", "curve", "plan", "verdicts")),
-    ("_planning/profiling.py", "_session"),
-    ("_ranks/exchange.py", "_audit"),
-    ("_runner.py", "_feed"),
-}
-
 
 def room_of(file):
     return file.partition("/")[0].removesuffix(".py")
@@ -68,7 +55,7 @@ def test_every_module_has_one_room():
 
 
 def test_imports_run_down_the_table():
-    assert {(file, room) for file, source in SOURCES.items() for room in upward(file, source)} == UPWARD
+    assert {(file, room) for file, source in SOURCES.items() for room in upward(file, source)} == set()
 
 
 def test_private_names_of_torch_are_in_one_module():

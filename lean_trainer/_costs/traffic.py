@@ -10,7 +10,7 @@ from lean_trainer._costs.update import fetch_window
 from lean_trainer._job import Job
 from lean_trainer._optim.masters import SIXTEEN_BITS, master_dtype
 from lean_trainer._ranks.buckets import BUFFERS, buckets_of, buffer_bytes
-from lean_trainer._ranks.courier import spare_bytes
+from lean_trainer._world.courier import spare_bytes
 
 
 @dataclass(frozen=True)

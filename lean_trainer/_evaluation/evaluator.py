@@ -15,6 +15,7 @@ from lean_trainer._evaluation.outputs import Outputs, Unjoinable
 from lean_trainer._job import Job
 from lean_trainer._losses.objective import Objective
 from lean_trainer._memory.sizes import format_bytes
+from lean_trainer._modes import eval_mode
 from lean_trainer._optim.masters import SIXTEEN_BITS
 from lean_trainer._optim.weights import HOST
 from lean_trainer._planning.plan import Plan
@@ -22,7 +23,6 @@ from lean_trainer._planning.profiling import initialise_lazy_layers
 from lean_trainer._planning.rules import Rules
 from lean_trainer._ranks.dealing import dealt
 from lean_trainer._ranks.levelling import level_ranks
-from lean_trainer._session import eval_mode
 
 T = TypeVar("T")
 

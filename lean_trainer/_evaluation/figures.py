@@ -16,7 +16,7 @@ from lean_trainer._job import Job
 from lean_trainer._losses.objective import Loss, Objective
 from lean_trainer._losses.tally import Tally, Weighting
 from lean_trainer._losses.terms import weighted_labels
-from lean_trainer._ranks.world import World
+from lean_trainer._world.world import World
 from lean_trainer.strategies._precision import widened
 
 

@@ -24,7 +24,7 @@ def kernels_work(layout: Layout, device: torch.device) -> bool:
     """Builds the kernel for each format, so that a failure comes before any weight changes."""
 
     def launch() -> None:
-        from lean_trainer._kernels.adam import adam
+        from lean_trainer._optim.adam_kernel import adam
 
         def zeros(dtype: torch.dtype = torch.float32) -> Tensor:
             return torch.zeros(packing.BLOCK, dtype=dtype, device=device)
@@ -47,7 +47,7 @@ class FusedAdam(Updater):
     gated = True
 
     def _reserve(self) -> None:
-        from lean_trainer._kernels.adam import adam
+        from lean_trainer._optim.adam_kernel import adam
 
         self._kernel: Callable[..., None] = adam
         self._lagging: deque[tuple[Any, object, int]] = deque()

@@ -18,8 +18,8 @@ from lean_trainer._errors import OtherRows, Unsuitable
 from lean_trainer._forward import Forward, applied, arrange, working_dtypes
 from lean_trainer._job import Job
 from lean_trainer._memory import link
+from lean_trainer._modes import eval_mode
 from lean_trainer._planning.sandbox import Effects, released, sandbox
-from lean_trainer._session import eval_mode
 from lean_trainer._uploads import landing_bytes
 from lean_trainer.strategies.base import Setup, Strategy
 

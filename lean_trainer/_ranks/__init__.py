@@ -1,1 +1,1 @@
-"""Several processes that train one model: their messages, their data, their gradients and their plan."""
+"""What several ranks make of one training: their data, their gradients and their weights."""

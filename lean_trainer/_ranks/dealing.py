@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, Subset, SubsetRandomSampler, TensorDataset
 
 from lean_trainer import _batches, _torch
-from lean_trainer._ranks.world import World
+from lean_trainer._world.world import World
 
 #: The order of more samples than this is too long to list.
 _MOST_LISTED = 50_000_000

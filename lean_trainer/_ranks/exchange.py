@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lean_trainer._audit import OtherCode
+from lean_trainer._errors import OtherCode
 from lean_trainer._job import Job
 from lean_trainer._losses.tally import Tally
 from lean_trainer._memory import link
@@ -26,7 +26,7 @@ from lean_trainer._optim.layout import Keeping
 from lean_trainer._ranks.buckets import BUFFERS, Bucket, buckets_of, buffer_bytes
 from lean_trainer._ranks.levelling import share
 from lean_trainer._ranks.reweighing import reweigh
-from lean_trainer._ranks.world import Group, RankFailure
+from lean_trainer._world.world import Group, RankFailure
 
 
 @dataclass

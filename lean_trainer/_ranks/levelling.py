@@ -9,7 +9,7 @@ from lean_trainer import _torch
 from lean_trainer._job import Job
 from lean_trainer._optim import values
 from lean_trainer._ranks.buckets import BUFFERS, Bucket, buckets_of, buffer_bytes
-from lean_trainer._ranks.world import Group
+from lean_trainer._world.world import Group
 
 
 def share(job: Job, buckets: Sequence[Bucket], memory: Sequence[Tensor]) -> None:

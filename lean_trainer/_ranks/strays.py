@@ -9,7 +9,7 @@ import torch
 
 from lean_trainer._memory.cuda import card_id, driver_table
 from lean_trainer._memory.sizes import format_bytes
-from lean_trainer._ranks.world import World
+from lean_trainer._world.world import World
 
 #: A rank's host, process id and card.
 Seat = tuple[str, int, str]

@@ -9,15 +9,16 @@ from typing import TYPE_CHECKING, Any
 
 import yaml
 
+from lean_trainer._encoding import tree
+from lean_trainer._encoding.tensor_file import write_file
+from lean_trainer._planning import records
 from lean_trainer._planning.plan import Plan
 from lean_trainer._recipes.document import scalar
 from lean_trainer._recipes.errors import BadArgument
 from lean_trainer._recipes.files import read_text
 from lean_trainer._recipes.recipe import Recipe
 from lean_trainer._recipes.references import escaped
-from lean_trainer._saving import records, tree
 from lean_trainer._saving.folder import staging
-from lean_trainer._saving.tensor_file import write_file
 from lean_trainer.callbacks import Callback
 
 if TYPE_CHECKING:

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lean_trainer import _checks, _dice
+from lean_trainer._encoding.tensor_file import Source, TensorFile, write_file, write_tensors
+from lean_trainer._encoding.tree import Unstorable, decode, encode, storable
 from lean_trainer._job import Job, Replacement
 from lean_trainer._memory import link
 from lean_trainer._optim.scale import LossScale
 from lean_trainer._saving import folder, model, optimizers, plans
-from lean_trainer._saving.tensor_file import Source, TensorFile, write_file, write_tensors
-from lean_trainer._saving.tree import Unstorable, decode, encode, storable
 from lean_trainer.strategies._registry import named
 from lean_trainer.strategies.base import Strategy
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from torch import Tensor, nn
 
 from lean_trainer import _torch
+from lean_trainer._encoding.tensor_file import Source, write_tensors
 from lean_trainer._saving.folder import WEIGHTS, staging, sync_folder
-from lean_trainer._saving.tensor_file import Source, write_tensors
 
 _WEIGHT_FILES = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 

@@ -15,8 +15,8 @@ from typing import Any
 
 import torch
 
-from lean_trainer._ranks.world import World
-from lean_trainer._saving.tensor_file import checksum_of, write_file
+from lean_trainer._encoding.tensor_file import checksum_of, write_file
+from lean_trainer._world.world import World
 
 FORMAT, VERSION = "lean_trainer checkpoint", 1
 MANIFEST, WEIGHTS = "checkpoint.json", "model.safetensors"

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from lean_trainer import _torch
+from lean_trainer._encoding.tensor_file import Source, TensorFile
 from lean_trainer._job import Job
 from lean_trainer._optim import values
 from lean_trainer._optim.masters import full_dtype
@@ -16,7 +17,6 @@ from lean_trainer._saving.changes import (
     persistent_buffers,
     small_buffers,
 )
-from lean_trainer._saving.tensor_file import Source, TensorFile
 
 
 def _with_extra_state(job: Job) -> dict[str, nn.Module]:

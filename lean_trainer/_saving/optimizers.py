@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lean_trainer._encoding.tree import storable
 from lean_trainer._job import Job, Replacement
 from lean_trainer._optim import packing
 from lean_trainer._optim.groups import layers
 from lean_trainer._optim.probe import is_movable
 from lean_trainer._optim.team import members_of
 from lean_trainer._saving.changes import parameters_by_name
-from lean_trainer._saving.tree import storable
 
 #: These choose a kernel, and so belong to the device that the run is on now.
 _KERNEL_OPTIONS = ("params", "fused", "foreach", "capturable")

@@ -2,12 +2,12 @@
 
 from typing import Any
 
+from lean_trainer._encoding.tree import storable
 from lean_trainer._job import Job
 from lean_trainer._phases import Stepper
+from lean_trainer._planning import records
 from lean_trainer._planning.plan import Plan
 from lean_trainer._repertoire import Entry, Repertoire
-from lean_trainer._saving import records
-from lean_trainer._saving.tree import storable
 
 #: This section follows the planner's own data, and so has a version of its own.
 VERSION = 1

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lean_trainer._memory.link import link_of
-from lean_trainer._ranks.courier import Courier
+from lean_trainer._world.courier import Courier
 
 
 class Source:

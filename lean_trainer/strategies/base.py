@@ -14,8 +14,8 @@ from lean_trainer._costs.cost import Cost
 from lean_trainer._job import Findings, Replacement
 from lean_trainer._optim.layout import Keeping
 from lean_trainer._optim.weights import Weights
-from lean_trainer._ranks.courier import Courier
-from lean_trainer._ranks.world import World
+from lean_trainer._world.courier import Courier
+from lean_trainer._world.world import World
 from lean_trainer.strategies._holding import Holder
 
 if TYPE_CHECKING:

@@ -19,7 +19,7 @@ from lean_trainer._memory import link
 from lean_trainer._optim import values
 from lean_trainer._optim.masters import full_dtype
 from lean_trainer._optim.weights import Weights
-from lean_trainer._ranks.world import Group, RankFailure, World
+from lean_trainer._world.world import Group, RankFailure, World
 
 #: A parameter's number, and the format in which it is wanted. None is its true value, with the master bits.
 _Wish = tuple[int, torch.dtype | None]

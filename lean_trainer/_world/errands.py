@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from lean_trainer import _torch
 from lean_trainer._errors import summary
-from lean_trainer._ranks.launch import timeout
+from lean_trainer._world.launch import timeout
 
 _DONE = "done"
 _LINGERING_SECONDS = 5

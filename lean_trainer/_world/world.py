@@ -19,8 +19,8 @@ from torch import Tensor
 
 from lean_trainer import _torch
 from lean_trainer._errors import summary
-from lean_trainer._ranks.errands import await_errand, run_errand
-from lean_trainer._ranks.launch import TIMEOUT_VARIABLE, is_launched, timeout
+from lean_trainer._world.errands import await_errand, run_errand
+from lean_trainer._world.launch import TIMEOUT_VARIABLE, is_launched, timeout
 
 _RETRY, _STOP, _REQUEST = "retry", "stop", "request"
 _PROBE_BYTES = {"cpu": 1 << 20, "cuda": 1 << 25}
@@ -81,13 +81,19 @@ class Group(World):
         elif backend == "nccl" and "nccl" not in dist.get_backend():
             backend = "gloo"
         self.rank, self.size, self.device = dist.get_rank(), dist.get_world_size(), device
-        self._messages = dist.new_group(backend="gloo", timeout=timeout())
-        self._tensors = dist.new_group(backend=backend, timeout=timeout())
+        self._messages: Any = dist.new_group(backend="gloo", timeout=timeout())
+        self._tensors: Any = dist.new_group(backend=backend, timeout=timeout())
         self._reduces_in_place = backend == "nccl" or device.type == "cpu"
         self._told = self._broken = False
         self._serve: Callable[[list[Any]], None] | None = None
         self._errands = Counter[str]()
         self.latency, self.bandwidth = self._measure()
+        atexit.register(self._let_go)
+
+    def _let_go(self) -> None:
+        """A gloo thread that outlives the interpreter aborts the process when it frees its last message."""
+        self._messages = self._tensors = None
+        _groups.clear()
 
     def gather(self, topic: str, message: Any = None) -> list[Any]:
         messages = self._exchange(topic, message)

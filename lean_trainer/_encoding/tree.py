@@ -13,8 +13,8 @@ from torch import Tensor
 
 from lean_trainer._batches import Size
 from lean_trainer._costs.profile import Block
+from lean_trainer._encoding.tensor_file import Source, TensorFile, can_store
 from lean_trainer._losses.tally import Weighting
-from lean_trainer._saving.tensor_file import Source, TensorFile, can_store
 
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (list, dict, set, int, float)}

@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from lean_trainer._encoding.tree import storable
 from lean_trainer._job import Findings, Job
 from lean_trainer._planning.plan import Plan
 from lean_trainer._planning.rules import Rules, conflict, traits_of
-from lean_trainer._saving.tree import storable
 from lean_trainer.strategies.base import Strategy
 
 #: These decide when a run looks for another plan.
