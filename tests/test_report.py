@@ -129,6 +129,17 @@ def test_late_optimizer_state_is_shown_with_the_update_that_would_die():
     assert float(later) * MB > 4 * weights
 
 
+def test_state_that_hardly_matters_gets_no_note(roomy):
+    assert figures(roomy.memory).notes == []
+    assert "at exact fidelity: the plain step" in str(roomy.memory)
+
+
+def test_an_update_in_buckets_gets_a_note_since_it_has_no_row():
+    model = flat(128, 4)
+    found = figures(Trainer(model, int(4.3 * weight_bytes(model)), fidelity="exact").plan(values(1)[0]).memory)
+    assert any("a few weights at a time" in note for note in found.notes)
+
+
 @pytest.mark.parametrize("strategies", [[], ["half"]], ids=str)
 def test_a_plan_shows_that_autocast_would_cost_a_wide_network_memory(strategies):
     model, batch = flat(128, 4), values(2)[0]

@@ -16,6 +16,8 @@ from lean_trainer._report.ranks import this_rank
 #: What takes this share of the peak is worth a sentence.
 _NOTABLE = 0.05
 _MOST_NAMED = 3
+#: Late state is worth a sentence if it adds this share to a plain loop's peak, or takes it past the budget.
+_LATE = 0.5
 #: A prediction that is further than this from its trial gets a warning.
 _ROUGH = 0.15
 
@@ -38,7 +40,8 @@ def _account(occasion: Occasion, earlier: Account | None) -> Account:
     alternatives = Alternatives(occasion.attempt, chosen, occasion.level)
     judge = Judge(occasion, alternatives)
     verdicts = judge.verdicts()
-    notes = [*_on_late_state(alternatives), *_on_copies(alternatives, breakdown, judge.precisions)]
+    notes = [*_on_late_state(alternatives, occasion.room), *_on_copies(alternatives, breakdown, judge.precisions)]
+    notes += _on_buckets(alternatives)
     if occasion.race is None:
         notes.append("The plan was not searched for here: it came through plan=, a checkpoint or another rank.")
     if abs(trial.usage.tensors - sum(breakdown.parts.values())) > _ROUGH * trial.usage.tensors:
@@ -49,7 +52,7 @@ def _account(occasion: Occasion, earlier: Account | None) -> Account:
     return Account(trial, breakdown, verdicts, curve(occasion, alternatives), tuple(notes))
 
 
-def _on_late_state(alternatives: Alternatives) -> Iterator[str]:
+def _on_late_state(alternatives: Alternatives, room: int) -> Iterator[str]:
     """A loop that survives its first backward pass may still die in its first update."""
     chosen = alternatives.chosen
     job, footprints = chosen.basis.job, chosen.basis.facts(None).footprints
@@ -61,11 +64,22 @@ def _on_late_state(alternatives: Alternatives) -> Iterator[str]:
     if entry and entry.basis and (plain := alternatives.cost(entry.basis, (), 0)):
         basis = entry.basis
         first = basis.foreign_bytes + basis.weight_bytes + max(basis.profile.peaks((), 1.0, "arriving"))
+        if estimate(plain) < (1 + _LATE) * first and not first <= room < estimate(plain):
+            return
         note += (
             f" Such a loop would pass its first backward() in about {format_bytes(first)}, and go on to need "
             f"{format_bytes(estimate(plain))}."
         )
     yield f"{note} The plan has counted it from the start."
+
+
+def _on_buckets(alternatives: Alternatives) -> Iterator[str]:
+    """They save memory and cost time, but are no strategy, so no row of the table would explain them."""
+    chosen = alternatives.chosen
+    usual = alternatives.cost(chosen.basis, chosen.strategies, 0)
+    if usual and usual.grain < chosen.grain and (found := Comparison(chosen, usual)).bytes < 0:
+        slower = f", and makes a step take {found.time:.1f} times as long" * (found.time > 1 + _NOTABLE)
+        yield f"The update takes a few weights at a time. That saves about {format_bytes(-found.bytes)}{slower}."
 
 
 def _on_copies(alternatives: Alternatives, breakdown: Breakdown, precisions: dict[str, Comparison]) -> Iterator[str]:

@@ -89,7 +89,9 @@ RANK_COLUMNS = ("rank", "device", "tensors", "cache", "context", "total", "budge
 
 
 def plan_title(section: Section) -> str:
-    return f"The plan{f' for {section.phase}' * (section.phase is not None)}, at {section.fidelity} fidelity"
+    phase = f" for {section.phase}" * (section.phase is not None)
+    taken = ", ".join(verdict.name for verdict in section.verdicts if verdict.taken)
+    return f"The plan{phase}, at {section.fidelity} fidelity: {taken or 'the plain step'}"
 
 
 def peak_title(account: Account) -> str:
