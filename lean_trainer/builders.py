@@ -84,9 +84,8 @@ def text_data(
     length, tokens = _length(length, processor), _batches.tokens_of(documents, processor)
     if len(tokens) < 2:
         raise _BadArgument(f"{path} has fewer than two tokens. Check the text and the tokenizer.", "path")
-    if isinstance(
-        validation, int | float | None
-    ):  # The end, since rows from the middle have their context in training.
+    if isinstance(validation, int | float | None):
+        # The end, since rows from the middle have their context in training.
         cut = max(2, len(tokens) - _batches.share(len(tokens), validation))
         tokens, others = tokens[:cut], tokens[cut:]
     else:
@@ -197,7 +196,7 @@ def _classified(
 
 
 def _length(length: int | None, tokenizer: Any) -> int:
-    most = int(tokenizer.model_max_length)
+    most = _pretrained.most_tokens(tokenizer)
     if length is None:
         return min(most, _USUAL_LENGTH)
     _at_least(2, length=length)

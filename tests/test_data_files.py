@@ -27,6 +27,7 @@ def test_every_form_of_a_table_gives_the_same_rows(read):
     forms = [
         ("my data.csv", CSV),
         ("a.CSV", SEMICOLONS),
+        ("a.csv", CSV.replace('",good', '" , good')),
         ("a.csv", f"sep=;\n{SEMICOLONS};\n"),
         ("a.csv", "\nReviews, by month\n\n" + CSV.replace("bad\n", "bad \n\n,\n# more\ntext,label\n")),
         ("a.tsv", SEMICOLONS.replace("é;", "é!").replace(";", "\t").replace("é!", "é;")),
@@ -45,10 +46,24 @@ def test_quotes_are_text_in_a_file_with_tabs_that_never_quotes(read):
     assert read("a.tsv", "\n".join(map("\t".join, [("text", "label"), *rows]))) == rows
 
 
-def test_a_code_page_must_be_named(read):
-    with pytest.raises(ValueError, match=r"a\.csv, line 3 is not UTF-8.*data\.encoding=cp1252"):
-        read("a.csv", CSV, "cp1252")
-    assert read("a.csv", CSV, "cp1252", encoding="cp1252") == ROWS
+def test_a_western_spreadsheets_file_is_read_with_a_warning(read):
+    with pytest.warns(UserWarning, match=r"a\.csv, line 3 is not UTF-8.*Windows-1252.*café.*data\.encoding="):
+        assert read("a.csv", CSV, "cp1252") == ROWS
+    with pytest.raises(ValueError, match="line 3 is not UTF-8"):
+        read("a.csv", CSV, "cp1252", encoding="utf-8")
+
+
+@pytest.mark.parametrize(("text", "page"), [("очень и очень", "cp1251"), ("很好看", "gbk"), ("とても良い", "cp932")])
+def test_another_scripts_code_page_must_be_named(read, text, page):
+    with pytest.raises(ValueError, match=r"a\.csv, line 2 is not UTF-8.*data\.encoding="):
+        read("a.csv", f"text,label\n{text},1", page)
+    assert read("a.csv", f"text,label\n{text},1", page, encoding=page) == [(text, "1")]
+
+
+def test_one_stray_byte_does_not_garble_a_file_in_utf8(tmp_path):
+    (tmp_path / "a.txt").write_bytes("café\n".encode() + b"caf\xe9\n")
+    with pytest.raises(ValueError, match="line 2 is not UTF-8"):
+        texts.read_documents(tmp_path / "a.txt", ["text"])
 
 
 def test_a_long_text_is_whole_and_an_empty_one_is_left_out_with_a_warning(read):
@@ -62,6 +77,11 @@ def test_labels_are_one_class_in_any_spelling_and_numbers_keep_their_order(tmp_p
         classes = texts.classes_of(tmp_path, labels)
     assert classes == ["2", "10", "good"]
     assert [number for _, number in texts.numbered(tmp_path, list(enumerate(labels)), classes)] == [2, 1, 2, 0, 2]
+
+
+def test_a_column_of_scores_gets_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match="12 classes for 12 samples"):
+        texts.classes_of(tmp_path, (f"0.{number}5" for number in range(12)))
 
 
 def test_a_faulty_table_names_its_file_and_line(read):

@@ -81,6 +81,14 @@ def test_a_text_is_packed_with_every_token_once(command, tokenizer, monkeypatch)
     assert [WORDS[label] for label in labels if label != -100] == [*" ".join(SENTENCES * 2).split(), "</s>"]
 
 
+def test_rows_are_no_longer_than_the_models_positions(command, transformers, tokenizer):
+    transformers.GPT2Config(n_positions=6).save_pretrained("tiny model")
+    path = command.write("a.txt", " ".join(SENTENCES))
+    assert len(builders.text_data(path, "tiny model")["train"].dataset[0]["input_ids"]) == 6
+    with pytest.raises(ValueError, match="takes 6 tokens, not 8"):
+        builders.text_data(path, "tiny model", length=8)
+
+
 @pytest.mark.slow
 def test_t5_classifier(command, transformers, tokenizer):
     config = transformers.T5Config(

@@ -1,5 +1,6 @@
 """Models and processors of transformers, which is an extra."""
 
+import contextlib
 import importlib
 import os
 import textwrap
@@ -46,6 +47,16 @@ def load_tokenizer(name: str) -> Any:
     if len(tokenizer) < len(tokenizer.all_special_ids) + 2:  # transformers makes a blank one where there are no files.
         raise BadArgument(f"{name!r} has no tokenizer. Name one in data.tokenizer.", "tokenizer")
     return tokenizer
+
+
+def most_tokens(tokenizer: Any) -> int:
+    """Many tokenizers state no limit, although the model beside them has only so many positions."""
+    positions = None
+    with contextlib.suppress(BadArgument):  # A tokenizer may stand alone.
+        config = load("AutoConfig", tokenizer.name_or_path, "tokenizer", "text", trust_remote_code=False)
+        positions = getattr(config, "max_position_embeddings", None)
+    most = int(tokenizer.model_max_length)
+    return min(most, positions) if isinstance(positions, int) and positions > 0 else most
 
 
 def head_for(classes: Sequence[str] | int | None) -> dict[str, Any]:

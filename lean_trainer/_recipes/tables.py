@@ -22,7 +22,7 @@ _HEADER_WITHIN, _LONGEST_FIELD = 30, 2**31 - 1
 
 
 def read_data(path: Path, encoding: str | None) -> str:
-    text = read_text(path, encoding=encoding, remedy=", or name its encoding, such as data.encoding=cp1252")
+    text = read_text(path, encoding=encoding, remedy=", or name its encoding, such as data.encoding=cp1251")
     if not text.strip():
         raise BadArgument(f"{path} is empty. Name a file with data in it.")
     return text
@@ -120,7 +120,8 @@ def _rows_below(path: Path, lines: list[str], columns: Sequence[Column]) -> Iter
     top, delimiter, names = _header(lines, columns)
     indices = [_index(f"The header of {path}, line {top + 1},", "column", column, names) for column in columns]
     # Spaces after a closing quote are harmless, but would fail the strict reading that finds an unclosed one.
-    body = re.sub(r'(?<=[^"]") +$', "", "\n".join(lines[top + 1 :]), flags=re.MULTILINE)
+    padded = re.compile(rf'(?<!")("(?:"")*) +(?=$|{re.escape(delimiter)})', re.MULTILINE)
+    body = padded.sub(r"\1", "\n".join(lines[top + 1 :]))
     width, plain_names = len(names), list(map(_plain, names))
     quoting: Any = csv.QUOTE_NONE if delimiter == "\t" and _never_quotes(body, width) else csv.QUOTE_MINIMAL
     reader = csv.reader(io.StringIO(body), delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True)

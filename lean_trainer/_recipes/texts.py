@@ -12,6 +12,8 @@ from lean_trainer._recipes.errors import BadArgument, shown, suggestion
 from lean_trainer._recipes.tables import CSV_SUFFIXES, JSON_SUFFIXES, read_data, read_rows
 
 _NO_LABEL = ("", "nan", "null", "n/a", "#n/a")
+#: Beyond these, labels that hardly repeat are more likely scores, or the rows' numbers.
+_FEW_CLASSES = 10
 
 
 def read_documents(path: Path, fields: Sequence[str], encoding: str | None = None) -> list[str]:
@@ -73,7 +75,14 @@ def _in_order(names: Iterable[str]) -> list[str]:
 def classes_of(path: Path, labels: Iterable[str]) -> list[str]:
     """Labels that differ only in case, width or a full stop are one class, under its commonest spelling."""
     spellings: dict[str, str] = {}
-    for label, _ in Counter(labels).most_common():
+    counts = Counter(labels)
+    if len(counts) > max(_FEW_CLASSES, counts.total() / 2):
+        warnings.warn(
+            f"{path} has {len(counts)} classes for {counts.total()} samples. Check that these are its labels: "
+            f"{shown(list(counts))}",
+            stacklevel=3,
+        )
+    for label, _ in counts.most_common():
         if (usual := spellings.setdefault(_gist(label), label)) != label:
             warnings.warn(f"{path}: the label {label!r} is taken to be {usual!r}.", stacklevel=3)
     if len(spellings) < 2:
