@@ -50,7 +50,7 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("overrides", metavar="key=value", nargs="*", default=[], help="such as data.batch_size=8")
         command.add_argument("--html", metavar="PATH", type=_path, help="write the memory report as a page")
         command.add_argument("--traceback", action="store_true", help="show every call that led to an error")
-    commands["plan"].add_argument("--prices", action="store_true", help="add the speed at other budgets")
+    commands["plan"].add_argument("--prices", action="store_true", help="also search other budgets, for their speed")
     commands["cp"].add_argument("recipe", metavar="RECIPE", help="the name of a shipped recipe")
     commands["cp"].add_argument("to", metavar="DESTINATION", nargs="?", default=".", help="a file or a folder")
     commands["cp"].add_argument("-f", "--force", action="store_true", help="replace a file that is there")

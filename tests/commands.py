@@ -39,12 +39,17 @@ def data(form="loader", batch_size=6):
         "tuple of two batches": tuple(map(tuple, batches[:2])),
         "generator": iter(batches),
         "pair": (loader, loader),
+        "three": (loader, loader, loader),
         "pair of lists": (batches, batches[:1]),
         "pair without validation": (loader, None),
         "mapping": {"train": loader, "val": batches, "classes": 5},
         "one batch": tuple(batches[0]),
         "splits": {"training_set": loader},
     }.get(form)
+
+
+def from_file(path):
+    return open(path)
 
 
 def broken():

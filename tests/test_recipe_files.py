@@ -88,6 +88,11 @@ def test_overrides(command):
     }
 
 
+def test_none_turns_any_key_off(command):
+    tree = load("r.yaml", ["scheduler=none", "callbacks=None", "trainer=None", "seed=none", "output='none'"]).tree
+    assert [tree.get(key) for key in ("scheduler", "callbacks", "trainer", "seed", "output")] == [None] * 4 + ["none"]
+
+
 def test_references_aliases_and_the_environment(command, monkeypatch):
     monkeypatch.setenv("MY_STEPS", "12")
     text = "model: &m {_target_: a.b, x: 1, y: '${.x}'}\ndata: {<<: *m, x: 2, z: '\\${x} ${model.x}'}\n"
@@ -102,6 +107,7 @@ def doubling(first, step):
 FAULTS = {
     "budgte: 1GB": "r.yaml, line 8: budgte: Unknown key. Did you mean 'budget'",
     "learning_rate: 1": "line 8.*Did you mean 'lr'",
+    "_target_: mine.Own": "Did you mean 'trainer._target_'",
     "width: 1": "Did you mean 'model.width'",
     "loss:\n\tname: mse": "r.yaml, line 9: .*tab.*Use spaces",
     "loss:\n\u00a0\u00a0name: mse": "line 9: .*special space",
@@ -152,7 +158,8 @@ def test_a_file_that_is_no_recipe(command):
         "": "is empty",
         "- a": "key: value",
         "lr: 1": "'model' is missing",
-        "# é": "line 1 is not UTF-8",
+        "data: {train: {_target_: a.b}, val: {_target_: a.b}}": "under val_loader",
+        "# éééé": "line 1 is not UTF-8",
     }.items():
         assert expected in command.error("run", command.write("bad.yaml", text, "cp1252"))
     assert "Did you mean 'r.yaml'" in command.error("run", "rr.yaml")

@@ -11,6 +11,7 @@ from pathlib import Path
 from lean_trainer._errors import BudgetError
 from lean_trainer._memory.sizes import format_bytes
 from lean_trainer._recipes.errors import BadArgument, Key, RecipeError, closest
+from lean_trainer._recipes.files import missing
 from lean_trainer._recipes.recipe import Recipe, walk
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -18,6 +19,7 @@ _MOST_FRAMES, _LONGEST_CAUSE = 8, 1000
 #: The library words these for the user.
 _WORDED = (ValueError, TypeError, OSError, FloatingPointError, RuntimeError)
 _KEYS = {"strategy": "strategies", "checkpoint": "resume", "warmup": "scheduler", "option of": "optimizer"}
+_TO_VALIDATE = "Call fit(loader, val_loader)", "Add val_loader to the recipe, or let its data give a validation part"
 
 
 @contextmanager
@@ -38,9 +40,9 @@ def blaming(recipe: Recipe, key: Key = ()) -> Iterator[None]:
         own = [frame for frame in frames if _is_users(frame.filename)]
         text = error.strerror if isinstance(error, OSError) and error.strerror and not error.filename else str(error)
         if isinstance(error, _WORDED) and _is_ours(frames[-1].filename) and (frames[-1].line or "").startswith("raise"):
-            raise recipe.error(key or _key_in(recipe, text), text) from error
-        if misspelt := _misspelt(recipe, error):
-            raise misspelt from error
+            raise recipe.error(key or _key_in(recipe, text), text.replace(*_TO_VALIDATE)) from error
+        if known := _misspelt(recipe, error) or _absent(recipe, error):
+            raise known from error
         lines = "".join(traceback.format_list(own[-_MOST_FRAMES:]))
         cause = f"{type(error).__name__}: {text.strip()[:_LONGEST_CAUSE]}"
         raise recipe.error(key, f"{cause}\n{lines}Add --traceback to see every call.") from error
@@ -58,6 +60,15 @@ def _misspelt(recipe: Recipe, error: Exception) -> RecipeError | None:
     ]
     hint = f"Did you mean {close!r}?" if (close := closest(found[2], names)) else "Check its name, or remove it."
     return recipe.error(places[0], f"{found[1]} takes no argument {found[2]!r}. {hint}")
+
+
+def _absent(recipe: Recipe, error: Exception) -> RecipeError | None:
+    """A file that the recipe names is the recipe's fault, whoever opens it."""
+    if not isinstance(error, FileNotFoundError) or not isinstance(error.filename, str | Path):
+        return None
+    path = Path(error.filename)
+    named = (key for key, value in walk(recipe.tree) if isinstance(value, str) and Path(value) == path)
+    return next((recipe.error(key, missing(path, "file")) for key in named), None)
 
 
 def _is_ours(filename: str) -> bool:

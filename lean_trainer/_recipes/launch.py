@@ -147,7 +147,7 @@ class Launch:
             batch = next(iter(self._loader), None)
             if batch is None:
                 raise self._recipe.error((self._data_key,), "The loader is empty. Check the data set.")
-            plan = self.trainer.plan(batch, steps=self._length(), prices=prices or html is not None)
+            plan = self.trainer.plan(batch, steps=self._length(), prices=prices)
             if self.trainer.rank == 0:
                 print(plan, plan.memory, sep="\n\n")
             if html:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from lean_trainer._recipes.errors import BadArgument, shown
 
@@ -41,6 +41,8 @@ def checked(loader: Any) -> Any:
         raise BadArgument(f"It gave {'None' if loader is None else f'a {type(loader).__name__}'}. {_FORMS}")
     if isinstance(loader, tuple) and loader and isinstance(loader[0], Tensor) and len(loader) == 2:
         raise BadArgument(f"It gave two tensors, which is one batch. Put it in a list. {_FORMS}")
+    if isinstance(loader, list | tuple) and loader and isinstance(loader[0], DataLoader):
+        raise BadArgument(f"It gave a {type(loader).__name__} of loaders, {len(loader)} in all. {_FORMS}")
     return loader
 
 

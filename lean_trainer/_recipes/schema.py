@@ -1,5 +1,6 @@
 """The keys of a recipe. Those of `Trainer` and `fit` are passed on only if set, so a subclass keeps its defaults."""
 
+import re
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
@@ -93,7 +94,7 @@ def check_keys(recipe: Recipe) -> None:
     for name in recipe.tree:
         if name not in known:
             inner = (f"{top}.{name}" for top, value in recipe.tree.items() if name in dict(children(value)))
-            meant = next(inner, _KNOWN_AS.get(name))
+            meant = "trainer._target_" if name == "_target_" else next(inner, _KNOWN_AS.get(name))
             hint = f"Did you mean {meant!r}?" if meant else suggestion(name, known)
             if "." in str(name) and str(name).partition(".")[0] in known:
                 hint = "In a file, put the inner key on a line of its own, indented under the outer one."
@@ -105,22 +106,21 @@ def check(recipe: Recipe) -> None:
     tree = recipe.tree
     for entry in fields(Schema):
         name, value = entry.name, tree.get(entry.name)
+        if (recipe.written((name,)) or "").lower() == "none" and isinstance(value, str):
+            value = tree[name] = None
         if value is None:
             if entry.default is not None and name != "seed":
                 tree.pop(name, None)
             continue
-        if name in _CALLS and isinstance(value, str) and "." in value and "/" not in value:
+        if name in _CALLS and isinstance(value, str) and re.fullmatch(r"\w+([.:]\w+)+", value):
             tree[name] = {"_target_": value}
         elif name in _CALLS and not is_built(value):
             _refuse_call(recipe, name)
         elif name in (*_LISTS, "metrics") and isinstance(value, str):
-            tree[name] = None if value == "None" else [each.strip() for each in value.split(",")]
+            tree[name] = [each.strip() for each in value.split(",")]
         elif name in _LISTS and isinstance(value, dict):
             recipe.enlist(name)
-        if tree[name] is None:
-            del tree[name]
-        else:
-            conform(recipe, (name,), entry.type)
+        conform(recipe, (name,), entry.type)
     if isinstance(tree.get("device"), str) and type(index := scalar(tree["device"])) is int:
         tree["device"] = index
     if not 0 <= (tree.get("seed") or 0) < 2**31:
@@ -138,6 +138,8 @@ def _refuse_call(recipe: Recipe, name: str) -> None:
     if isinstance(value, dict) and (close := closest("_target_", value)):
         raise recipe.error((name, close), "Unknown key. Did you mean '_target_'?")
     remedy = "Add one that names a function or a class, such as `_target_: my_file.make`."
+    if name == "data" and any(is_built(child) for _, child in children(value)):
+        remedy = "Put the training data's _target_ right under data, and the validation's under val_loader."
     if not isinstance(value, dict):
         remedy = f"To set one of its arguments, write {name}.KEY=VALUE."
     raise recipe.error((name,), f"Expected a mapping with a _target_, not {shown(value)}. {remedy}")
