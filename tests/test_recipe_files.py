@@ -137,6 +137,7 @@ FAULTS = {
     "extends: gone.yaml": "line 8: extends: There is no recipe 'gone.yaml'",
     "loader: mine.data": "Both data and loader",
     "val_loader: {target: mine.data}": "Did you mean '_target_'",
+    "epochs: -1": "line 8: epochs: epochs=-1 must be at least 1",
     "seed: -1": "line 8: seed: A seed is from 0",
     "# " + "x" * 100_000: "r.yaml is larger than the limit of 100 kB",
     "loss: " + "[" * 40_000: "line 8: .*limit of 20 levels",

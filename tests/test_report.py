@@ -23,7 +23,8 @@ from lean_trainer._memory import cuda
 from lean_trainer._memory.meter import Reading
 from lean_trainer._planning import planner
 from lean_trainer._ranks.strays import strays
-from lean_trainer._report.figures import Rank
+from lean_trainer._report import wording
+from lean_trainer._report.figures import Block, Rank
 from lean_trainer.callbacks import Callback, SaveCheckpoints
 from lean_trainer.strategies import Microbatch, Strategy, _registry
 from lean_trainer.trainer import Result
@@ -127,6 +128,11 @@ def test_late_optimizer_state_is_shown_with_the_update_that_would_die():
     first, later = re.search(r"about ([\d.]+) kB, and go on to need ([\d.]+) MB", found.notes[0]).groups()
     assert float(first) * 1e3 == pytest.approx(2 * weights, rel=0.02)
     assert float(later) * MB > 4 * weights
+
+
+def test_blocks_of_two_networks_share_no_row():
+    blocks = [Block(name, "Linear", 1, 1, False) for name in ("maker.9", "maker.10", "critic.0")]
+    assert list(map(len, wording.runs(blocks)[0])) == [2, 1]
 
 
 def test_state_that_hardly_matters_gets_no_note(roomy):

@@ -40,7 +40,8 @@ def closest(name: object, known: Iterable[object]) -> str | None:
 def suggestion(name: object, known: Iterable[object]) -> str:
     """The likely one, or else all of them."""
     choices = [str(each)[:_LONGEST_VALUE] for each in known]
-    if close := closest(name, choices):
+    begun = [choice for choice in choices if choice.startswith(f"{name}_")]
+    if close := closest(name, choices) or next(iter(begun), None):
         return f"Did you mean {close!r}?"
     more = ", ..." if len(choices) > _MOST_CHOICES else "."
     return f"Choose from: {', '.join(choices[:_MOST_CHOICES])}{more}" if choices else "There is none to choose from."

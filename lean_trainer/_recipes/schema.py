@@ -123,6 +123,9 @@ def check(recipe: Recipe) -> None:
         conform(recipe, (name,), entry.type)
     if isinstance(tree.get("device"), str) and type(index := scalar(tree["device"])) is int:
         tree["device"] = index
+    for name in ("epochs", "steps"):  # `plan` multiplies them out, and would blame the wrong one.
+        if tree.get(name) is not None and tree[name] < 1:
+            raise recipe.error((name,), f"{name}={tree[name]} must be at least 1. Raise it, or leave it out.")
     if not 0 <= (tree.get("seed") or 0) < 2**31:
         raise recipe.error(("seed",), f"A seed is from 0 to {2**31 - 1:,}. Choose one, or null for none.")
     if tree.get("data") and tree.get("loader"):

@@ -135,6 +135,8 @@ class Targets:
         return found
 
     def _absence(self, parts: list[str], owner: Any) -> str:
+        if parts[-1] == "py":
+            return "A dotted path has no .py in it. Write my_file.make for `make` in my_file.py."
         if owner is not None:
             inner = [module.name for module in pkgutil.iter_modules(getattr(owner, "__path__", []))]
             names = [name for name in (*getattr(owner, "__all__", dir(owner)), *inner) if not name.startswith("_")]

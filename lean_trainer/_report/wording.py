@@ -1,6 +1,7 @@
 """The sentences and rows that the table and the page share."""
 
 import itertools
+import re
 import statistics
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -120,7 +121,7 @@ def notes(account: Account) -> Iterator[str]:
 
 def runs(blocks: Sequence[Block]) -> tuple[list[Run], list[Block]]:
     """Neighbours that are alike, as many as a table has room for, and the blocks that remain."""
-    alike = itertools.groupby(blocks, lambda block: (block.kind, block.saved_bytes, block.recomputed))
+    alike = itertools.groupby(blocks, lambda b: (re.sub(r"\d+", "", b.name), b.kind, b.saved_bytes, b.recomputed))
     found = [tuple(run) for _, run in alike]
     by_size = sorted(found, key=lambda run: (sum(b.peak_bytes for b in run), sum(b.saved_bytes for b in run)))
     rest = set(by_size[: 1 - _MOST_RUNS] if len(found) > _MOST_RUNS else ())
