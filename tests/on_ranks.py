@@ -73,7 +73,7 @@ def check(model, batches, *, loss=default_loss, optimizer=sgd, clip_norm=None, t
     assert drift(ours, reference, model) <= tolerance, (drift(ours, reference, model), result.plan)
     assert result.losses == pytest.approx(losses, rel=tolerance)
     assert_untouched(ours)
-    assert len(result.peak_bytes_by_rank) == len(result.memory.to_dict()["ranks"]) == SIZE
+    assert len(result.peak_bytes_by_rank) == len(result.memory._figures.ranks) == SIZE
     if SIZE > 1:
         assert len(set(everyones((str(result.plan.strategies), sum(p.sum().item() for p in ours.parameters()))))) == 1
     return trainer, result

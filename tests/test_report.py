@@ -14,6 +14,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from report_data import as_data
 from support import Language, Residual, adamw, assert_same_bits, classes, flat, seed, tokens, tower, values
 from test_situations import MetaLearner
 from torch import nn
@@ -39,7 +40,7 @@ def figures(report):
 
 
 def checked(report):
-    data = json.loads(json.dumps(report.to_dict(), allow_nan=False))
+    data = json.loads(json.dumps(as_data(report), allow_nan=False))
     for usage in [*data["ranks"], *(plan["trial"] for plan in data["plans"] if plan["trial"])]:
         assert usage["tensors"] + usage["cache"] + usage["context"] == usage["total"]
     for plan in (plan for plan in data["plans"] if plan["predicted"]):
@@ -94,7 +95,7 @@ def test_the_parts_of_the_peak_are_those_worked_out_by_hand(roomy):
     assert [saved[name] for name in "01234"] == [4 * rows * 16] + [4 * rows * (64 + 64 + 16)] * 4
     assert found.moment == "the backward pass"
     assert abs(found.unexplained) < 0.01 * roomy.peak_bytes
-    assert [rank["total"] for rank in roomy.memory.to_dict()["ranks"]] == [roomy.peak_bytes]
+    assert [rank["total"] for rank in as_data(roomy.memory)["ranks"]] == [roomy.peak_bytes]
     assert str(roomy.memory).startswith("Measured peak")
     assert str(roomy.plan.memory).startswith("Predicted peak")
 
@@ -300,7 +301,7 @@ def test_a_result_is_plain_data_that_keeps_nothing_alive():
     NoTensors(stored := io.BytesIO()).dump(result)
     again = pickle.loads(stored.getvalue())
     assert again == result
-    assert again.memory.to_dict() == result.memory.to_dict()
+    assert as_data(again.memory) == as_data(result.memory)
     assert "Strategies" not in repr(result)
 
 
@@ -383,7 +384,7 @@ def test_on_a_card_the_parts_add_up_to_what_the_driver_shows():
     trainer = Trainer(model, fidelity="exact", callbacks=[Looks()], quiet=True)
     result = trainer.fit(values(4096, 2048))
     print(result.memory)
-    found, (rank,) = figures(result.memory), result.memory.to_dict()["ranks"]
+    found, (rank,) = figures(result.memory), as_data(result.memory)["ranks"]
     assert rank["total"] == result.peak_bytes
     assert rank["tensors"] >= 3 * weight_bytes(model) and rank["context"] > 100 * MB
     assert rank["context_assumed"] == (shown[-1] is None)

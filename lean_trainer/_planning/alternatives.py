@@ -157,7 +157,9 @@ class Alternatives:
         return next((entry.error for entry in entries if entry and entry.error), None)
 
     def _costed(self, strategies: Choice, grain: int | None = None) -> Candidate | None:
-        grain = self.chosen.grain if grain is None else grain
+        if grain is None:  # Buckets that only a strategy has called for go with it.
+            implied = Candidate.of(self.chosen.basis, self.chosen.strategies, 0).grain
+            grain = self.chosen.grain * (self.chosen.grain > implied)
         if _names(s for s in strategies if s.profiled) == _names(s for s in self.chosen.strategies if s.profiled):
             return self.cost(self.chosen.basis, strategies, grain)
         entry = self.profile_of(strategies)
