@@ -6,7 +6,7 @@ import runpy
 import socket
 import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 TESTS = Path(__file__).parent
@@ -34,19 +34,22 @@ def _environment(card, variables):
 
 def _assert_passed(printed, codes, ranks, scenarios):
     print(printed)
-    assert not any(codes)
+    assert set(codes) == {0}
     assert all(printed.count(f"of {ranks} passed {scenario}\n") == ranks for scenario in scenarios)
 
 
 def launch(launchers, ranks, folder, *scenarios, card=False, **variables):
-    options = {"env": os.environ | _environment(card, variables), "stdout": subprocess.PIPE, "text": True}
+    log, options = folder / f"ranks-{free_port()}.log", {"env": os.environ | _environment(card, variables)}
     with ExitStack() as stack:
+        options |= dict.fromkeys(("stdout", "stderr"), stack.enter_context(log.open("a")))
         commands = ([sys.executable, *launcher, SCRIPT, str(folder), *scenarios] for launcher in launchers)
-        processes = [stack.enter_context(subprocess.Popen(c, stderr=subprocess.STDOUT, **options)) for c in commands]
+        processes = [stack.enter_context(subprocess.Popen(command, **options)) for command in commands]
         for process in processes:
             stack.callback(process.terminate)
-        printed = "".join(process.communicate(timeout=_LONGEST)[0] for process in processes)
-    _assert_passed(printed, [process.returncode for process in processes], ranks, scenarios)
+        with suppress(subprocess.TimeoutExpired):
+            for process in processes:
+                process.wait(_LONGEST)
+    _assert_passed(log.read_text(), [process.returncode for process in processes], ranks, scenarios)
 
 
 def _as_a_rank(variables, arguments, log):

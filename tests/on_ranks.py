@@ -206,6 +206,9 @@ def each_sample_counts_once():
         assert dealt_numbers(DataLoader(everything, 2, sampler=SubsetRandomSampler(mine))) == [*range(14)]
         for data in (everything, Stream(range(14))):
             assert dealt_numbers(DataLoader(data, 2, drop_last=True)) == [*range(14 - 14 % (2 * SIZE))]
+        records = [{"text": str(number)} for number in mine]
+        own_numbers = DataLoader(records, 2, collate_fn=lambda rows: [torch.tensor([int(row["text"]) for row in rows])])
+        assert dealt_numbers(own_numbers) == [*range(14)]
     with pytest.warns(UserWarning, match="begin with different batches"):
         assert dealt_numbers(DataLoader(Stream(mine), 2)) == [*range(14)]
     with pytest.warns(UserWarning, match="some of the same"):
@@ -213,7 +216,7 @@ def each_sample_counts_once():
 
 
 def sharded_weights_need_less_and_are_whole_for_hooks():
-    model, batches, seen = flat(128, 32), values(4), []
+    model, batches, seen = flat(128, 16), values(4), []
     count = sum(parameter.numel() for parameter in model.parameters())
 
     class Looks(Callback):
@@ -221,7 +224,7 @@ def sharded_weights_need_less_and_are_whole_for_hooks():
             seen.append((sum(p.sum() for p in trainer.model.parameters()), trainer.model(batches[0][0])))
 
     # One rank alone looks, so the others must serve it from wherever they are.
-    callbacks, budget = [Looks()] * (RANK == 0), int(9.7 * count)
+    callbacks, budget = [Looks()] * (RANK == 0), int(9.2 * count)
     trainer, result = check(model, batches, optimizer=adamw, budget=budget, tolerance=2e-3, callbacks=callbacks)
     assert "shard_weights" in names(result)
     assert max(result.peak_bytes_by_rank) <= budget
@@ -243,7 +246,7 @@ def a_sharded_optimizer_serves_another_trainer():
 
 
 def eleven_bytes_a_parameter():
-    model, batches = flat(128, 12), values(8)
+    model, batches = flat(128, 10), values(8)
     budget = 11 * sum(parameter.numel() for parameter in model.parameters())
     _, result = check(model, batches, optimizer=adamw, budget=budget, tolerance=2e-3)
     assert "shard_optimizer" in names(result)
@@ -349,7 +352,10 @@ def leave_a_checkpoint():
 
 
 def go_on_from_it():
-    run_to(8, "elsewhere", resume=FOLDER / "moving").save(FOLDER / f"on-{SIZE}")
+    trainer = run_to(8, "elsewhere", resume=FOLDER / "moving")
+    if RANK == 0:
+        trainer.save(FOLDER / "by rank 0 alone")
+    trainer.save(FOLDER / f"on-{SIZE}")
     assert (FOLDER / f"on-{SIZE}" / "model.safetensors").is_file()
 
 

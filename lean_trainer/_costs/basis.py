@@ -92,9 +92,10 @@ class Basis:
 
     @cached_property
     def host_room(self) -> int:
-        """What the host has free, and what it already holds for this job."""
+        """This rank's share of what the host has free, and what it already holds for this job."""
         loose = (t for t in self.job.held() if t.is_cpu and t.layout is torch.strided and not host.is_locked(t))
-        return int(_HOST_SHARE * host.host_memory()[0]) + host.locked_bytes() + sum(t.nbytes for t in loose)
+        free = host.host_memory()[0] / self.job.world.neighbours
+        return int(_HOST_SHARE * free) + host.locked_bytes() + sum(t.nbytes for t in loose)
 
     def update(self, replacement: Replacement | None, grain: int, keeping: Keeping) -> Update:
         key = (replacement, grain, keeping)

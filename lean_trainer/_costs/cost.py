@@ -123,8 +123,10 @@ class Cost:
     def _host_bytes(self) -> int:
         """For a plan that offloads. After the fit, all state waits there, and the model too if the card is small."""
         basis, update = self._basis, self._update()
-        gradients = update.away_trained * (not self._in_backward) * (1 + (self._passes() >= WIDE_SUM_PASSES))
-        during = update.streamed + update.away + gradients + self._parked_bytes()
+        shards, remote = basis.shards(self._keeping), link.is_remote(basis.job.device)
+        summed = update.away_trained + shards.elsewhere_trained * (remote and self._passes() > 1)
+        gradients = summed * (not self._in_backward) * (1 + (self._passes() >= WIDE_SUM_PASSES))
+        during = update.streamed + update.away + remote * shards.elsewhere + gradients + self._parked_bytes()
         model = basis.arrived_bytes * (basis.arrived_bytes + basis.foreign_bytes > basis.job.meter.room)
         masters = basis.narrow_gradient_bytes // (1 + self._keeping.compensated)
         return int(during and max(during, update.streamed + update.resident - masters + model))

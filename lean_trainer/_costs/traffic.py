@@ -12,6 +12,9 @@ from lean_trainer._optim.masters import SIXTEEN_BITS, master_dtype
 from lean_trainer._ranks.buckets import BUFFERS, buckets_of, buffer_bytes
 from lean_trainer._world.courier import spare_bytes
 
+#: At most this share of the sharded weights is fetched ahead, or a shallow model would save nothing.
+_WINDOW_SHARE = 1 / 16
+
 
 @dataclass(frozen=True)
 class Traffic:
@@ -37,7 +40,8 @@ class Traffic:
 
 def request_window(sizes: Iterable[int]) -> int:
     """How many bytes of weights may be on their way from other ranks. Half of it is asked for at a time."""
-    return 2 * fetch_window(sizes)
+    listed = list(sizes)
+    return min(2 * fetch_window(listed), int(_WINDOW_SHARE * sum(listed)))
 
 
 @dataclass(frozen=True)

@@ -51,6 +51,8 @@ def buckets_of(parameters: Sequence[Tensor], owners: Mapping[Tensor, int] | None
             bucket.elements += elements
             last_use.pop(id(bucket), None)
             last_use[id(bucket)] = bucket
+        if step:  # Or its whole gradient would be held until the next one of that owner has come.
+            del filling[key]
     return list(last_use.values())
 
 

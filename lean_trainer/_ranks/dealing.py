@@ -5,12 +5,14 @@ accelerate's prepared loader does not serve: it repeats samples to even out the 
 """
 
 import itertools
+import numbers
 import warnings
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, Subset, SubsetRandomSampler, TensorDataset
@@ -20,7 +22,7 @@ from lean_trainer._world.world import World
 
 #: The order of more samples than this is too long to list.
 _MOST_LISTED = 50_000_000
-_SAMPLED_BYTES = 1 << 20
+_SAMPLED_BYTES, _SAMPLED_ITEMS, _DEEPEST = 1 << 20, 16, 4
 _REMEDY = (
     "Each rank trains on all that it has. If the data are meant to be the same, give every rank the same seed. If "
     "they are already divided, give the data set or the sampler the attributes `rank` and `num_replicas`."
@@ -72,14 +74,39 @@ class _Stream:
                 yield from turn[world.rank : world.rank + 1]
 
 
-def _digest(value: Any) -> int:
-    digest = 0
-    for _, tensor in _batches.tensors(value):
-        if tensor.layout is torch.strided and not tensor.is_nested:
-            head = tensor[: max(1, _SAMPLED_BYTES * len(tensor) // (tensor.nbytes or 1))] if tensor.ndim else tensor
-            data = head.detach().cpu().flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
-            digest = zlib.crc32(data.numpy().tobytes(), digest)
-    return digest
+def _digest(value: Any, depth: int = 0) -> int:
+    """Of the beginning of each part. Other objects count for nothing, since their form may differ between ranks."""
+    if isinstance(value, np.ndarray):
+        head = value[: _sampled(len(value), value.nbytes)] if value.ndim else value
+        return _digest(head.tolist(), depth + 1) if value.dtype.hasobject else zlib.crc32(head.tobytes())
+    if isinstance(value, Tensor):
+        if value.layout is not torch.strided or value.is_nested:
+            return 0
+        rows = value[: _sampled(len(value), value.nbytes)] if value.ndim else value
+        flat = rows.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
+        return zlib.crc32(flat.view(torch.uint8).numpy().tobytes())
+    if isinstance(value, str | bytes | numbers.Number):
+        return zlib.crc32(ascii(value).encode())
+    if depth > _DEEPEST:
+        return 0
+    if isinstance(value, list | tuple):
+        parts = list(value[:_SAMPLED_ITEMS])
+    elif (children := _batches.children_of(value)) is not None:
+        parts = [children[key] for key in sorted(children, key=str)]
+    else:
+        parts = [part for part in getattr(value, "__dict__", {}).values() if isinstance(part, Tensor | np.ndarray)]
+    return zlib.crc32(str([_digest(part, depth + 1) for part in parts]).encode())
+
+
+def _sampled(rows: int, size: int) -> int:
+    return max(1, _SAMPLED_BYTES * rows // (size or 1))
+
+
+def _contents(data: Any) -> Any:
+    if isinstance(data, TensorDataset):
+        return data.tensors
+    # One of Hugging Face's is a table in mapped memory, which is safe to read.
+    return data.with_format(None)[:1] if hasattr(data, "with_format") and hasattr(data, "shard") else data
 
 
 def _length(sized: Any) -> int | None:
@@ -112,13 +139,11 @@ def _indices(loader: DataLoader[Any]) -> Sequence[int] | None:
 
 
 def _is_divided(loader: DataLoader[Any], order: Any, world: World) -> bool:
-    """Reads no sample, since that may open files that the loader's workers would then share."""
+    """Asks for no sample, since that may open files that the loader's workers would then share."""
     data, indices = loader.dataset, _indices(loader)
-    listed = data.tensors if isinstance(data, TensorDataset) else data[:1] if isinstance(data, list | tuple) else data
     chosen = None if indices is None else torch.as_tensor(indices).unique()
-    known = listed if isinstance(listed, Tensor | list | tuple) else ()
     samples = _length(order if loader.batch_size is None else loader.sampler)
-    marks = world.gather("the data", (_length(data), samples, _digest(known), _digest(chosen)))
+    marks = world.gather("the data", (_length(data), samples, _digest(_contents(data)), _digest(chosen)))
     if len(set(marks)) == 1:
         return False
     picks = [each for each in world.gather("the chosen samples", chosen) if each is not None]

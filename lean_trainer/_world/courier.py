@@ -23,7 +23,8 @@ from lean_trainer._world.world import Group, RankFailure, World
 
 #: A parameter's number, and the format in which it is wanted. None is its true value, with the master bits.
 _Wish = tuple[int, torch.dtype | None]
-_ELEMENTS_A_MESSAGE = {"cpu": 1 << 13, "cuda": 1 << 23}
+#: A message has this share of a weight, within these limits.
+_SHARE, _FEWEST_ELEMENTS, _MOST_ELEMENTS = 1 / 16, {"cpu": 1 << 12, "cuda": 1 << 23}, 1 << 23
 _WIDEST = 4
 
 
@@ -34,7 +35,8 @@ def spare_bytes(parameters: Collection[Tensor], device: torch.device) -> int:
 
 
 def _rows_a_message(parameter: Tensor, device: torch.device) -> int:
-    return min(len(parameter), max(1, _ELEMENTS_A_MESSAGE[device.type] * len(parameter) // parameter.numel()))
+    elements = min(max(int(_SHARE * parameter.numel()), _FEWEST_ELEMENTS[device.type]), _MOST_ELEMENTS)
+    return min(len(parameter), max(1, elements * len(parameter) // parameter.numel()))
 
 
 class Courier:
@@ -126,16 +128,20 @@ class Courier:
         world, owner = self.world, self._owners[parameter]
         assert isinstance(world, Group)
         fetched = parameter in self._works and self._targets[parameter].dtype is dtype
-        place = self._targets[parameter][rows] if fetched else self._spare_for(parameter, rows, dtype)
+        # On the CPU gloo's thread would be the last to hold the copy, and would free it late.
+        direct = fetched and link.is_remote(self._device)
+        place = self._targets[parameter][rows] if direct else self._spare_for(parameter, rows, dtype)
         if owner == world.rank:
             stored = self._weights.away.get(parameter, parameter.data)[rows]
             place.copy_(stored if stored.dtype is dtype else values.read(self._weights, parameter, rows, self._device))
         work = world.spread(place.view(-1).view(torch.uint8), owner)
-        if fetched:
+        if direct:
             self._works[parameter].append(work)
             return
         world.wait(work)
-        if dtype is None and parameter in self._targets and not self._works:
+        if fetched:
+            self._targets[parameter][rows] = place
+        elif dtype is None and parameter in self._targets and not self._works:
             values.write(self._weights, parameter, rows, place)
 
     def _spare_for(self, parameter: Tensor, rows: slice, dtype: torch.dtype | None) -> Tensor:

@@ -8,7 +8,6 @@ import atexit
 import math
 import os
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -19,7 +18,7 @@ from torch import Tensor
 
 from lean_trainer import _torch
 from lean_trainer._errors import summary
-from lean_trainer._world.errands import await_errand, run_errand
+from lean_trainer._world.errands import Errands
 from lean_trainer._world.launch import TIMEOUT_VARIABLE, is_launched, timeout
 
 _RETRY, _STOP, _REQUEST = "retry", "stop", "request"
@@ -42,6 +41,8 @@ class World:
     """A lone process. It has the interface of several, so that the loop need not ask."""
 
     rank, size = 0, 1
+    #: The ranks on this machine, with this one.
+    neighbours = 1
     #: Whether gradients go through a process group, even one of a single rank.
     joined = False
     #: The seconds that a sum over the ranks takes to start, and its bytes a second.
@@ -64,7 +65,7 @@ class World:
         """An error inside stops the other ranks too. Every rank calls `serve` with the requests that any makes."""
         yield
 
-    def leave_to_leader(self, what: str, work: Callable[[], None]) -> None:
+    def leave_to_leader(self, moment: int, what: str, work: Callable[[], None]) -> None:
         """Any other rank that calls this waits for rank 0's work, but none has to call it."""
         work()
 
@@ -73,7 +74,8 @@ class Group(World):
     joined = True
 
     def __init__(self, device: torch.device) -> None:
-        shared = device.type == "cuda" and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > torch.cuda.device_count()
+        self.neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        shared = device.type == "cuda" and self.neighbours > torch.cuda.device_count()
         backend = "nccl" if device.type == "cuda" and dist.is_nccl_available() and not shared else "gloo"
         if not dist.is_initialized():
             dist.init_process_group(backend, timeout=timeout())
@@ -86,7 +88,7 @@ class Group(World):
         self._reduces_in_place = backend == "nccl" or device.type == "cpu"
         self._told = self._broken = False
         self._serve: Callable[[list[Any]], None] | None = None
-        self._errands = Counter[str]()
+        self._errands = Errands()
         self.latency, self.bandwidth = self._measure()
         atexit.register(self._let_go)
 
@@ -129,13 +131,11 @@ class Group(World):
         finally:
             self._serve = before
 
-    def leave_to_leader(self, what: str, work: Callable[[], None]) -> None:
-        self._errands[what] += 1
-        key = f"lean_trainer/{what}/{self._errands[what]}"
+    def leave_to_leader(self, moment: int, what: str, work: Callable[[], None]) -> None:
         if self.leads:
-            run_errand(key, work)
+            self._errands.run(moment, what, work)
         else:
-            await_errand(key, what)
+            self._errands.wait_for(moment, what)
 
     def request(self, wish: Any) -> None:
         """Returns once it has been served. The others do that at their next message, whatever it is about."""

@@ -26,11 +26,12 @@ class Source:
 
     def send(self, homes: Mapping[Tensor, Tensor]) -> dict[Tensor, tuple[Tensor, Any]]:
         """For each parameter, the copy that is on its way, and what to `wait` for."""
-        link, sent = self._link, {}
-        for parameter, home in homes.items():
-            near = self.like(home, self._device)
-            sent[parameter] = near, link.copy(link.inbound, [(near, home)], after=link.mark(link.main))
-        return sent
+        link, copies = self._link, self._blanks(homes)  # Running out of memory must not free one that is being filled.
+        free = link.mark(link.main)
+        return {p: (near, link.copy(link.inbound, [(near, homes[p])], after=free)) for p, near in copies.items()}
+
+    def _blanks(self, homes: Mapping[Tensor, Tensor]) -> dict[Tensor, Tensor]:
+        return {parameter: self.like(home, self._device) for parameter, home in homes.items()}
 
     def wait(self, arrival: Any) -> None:
         self._link.main.wait_event(arrival)
@@ -55,7 +56,7 @@ class OwnersSource(Source):
     def send(self, homes: Mapping[Tensor, Tensor]) -> dict[Tensor, tuple[Tensor, Any]]:
         if not self._courier.is_scattered:
             return super().send(homes)
-        copies = {parameter: self.like(home, self._device) for parameter, home in homes.items()}
+        copies = self._blanks(homes)
         return {parameter: (copies[parameter], works) for parameter, works in self._courier.fetch(copies).items()}
 
     def wait(self, arrival: Any) -> None:
