@@ -68,6 +68,7 @@ def main():
         parser.error(f"unknown: {', '.join(unknown)}. Choose from {', '.join(ARCHITECTURES)}")
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
+    warnings.filterwarnings("error", "The memory report lacks")
     print_row(COLUMNS)
     print_row(["---"] * len(COLUMNS))
     outcomes = Counter()

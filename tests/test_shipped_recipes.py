@@ -137,7 +137,7 @@ def test_image_classifier(command, transformers, photos):
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
     config = transformers.ViTConfig(image_size=16, patch_size=8, num_labels=7, **sizes)
     transformers.ViTForImageClassification(config).save_pretrained("tiny model")
-    words = ["model.name=tiny model", f"data.path={photos}", "data.validation=0.3", "lr=0.01", "epochs=4"]
+    words = ["model.name=tiny model", f"data.path={photos}", "data.validation=0.3", "lr=0.01", "epochs=12"]
     assert re.findall(r"val_accuracy (\S+)", command("run", "image_classifier", *words))[-1] == "1"
     model = transformers.AutoModelForImageClassification.from_pretrained("runs/image_classifier/model")
     assert model.config.id2label == {0: "dark", 1: "light"}
