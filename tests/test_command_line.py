@@ -303,3 +303,14 @@ def test_under_torchrun_one_rank_prints_and_writes_and_the_batch_is_joined(comma
     torch.testing.assert_close(load_file("my run/model/model.safetensors"), dict(command.seen["model"].state_dict()))
     files = {"recipe.yaml", "plan.json", "plan.txt", "memory.html", "model", "step-00000002"}
     assert {path.name for path in Path("my run").iterdir()} == files
+
+
+def test_a_saved_recipe_and_plan_of_version_1_run_again(command):
+    stored = ROOT / "tests" / "runs" / "version-1"
+    command.write("text.txt", "the quick brown fox jumps over the lazy dog. " * 20)
+    printed = command("run", str(stored), f"plan={stored / 'plan.json'}")
+    assert "does not suit" not in printed
+    assert "recomputes 2 of 3 blocks" in printed
+    assert "4 pieces of up to 2 rows" in printed
+    losses = re.search(r"from (\S+) to (\S+) in 2 steps", printed).groups()
+    assert list(map(float, losses)) == pytest.approx([5.747, 5.473], abs=0.01)
