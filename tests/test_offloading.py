@@ -27,8 +27,11 @@ from torch.utils.checkpoint import checkpoint
 
 from lean_trainer import BudgetError, Trainer
 from lean_trainer._memory import host
+from lean_trainer._optim.weights import Weights
 from lean_trainer.callbacks import Callback
 from lean_trainer.strategies._stash import _Arena
+from lean_trainer.strategies._weight_sources import Source
+from lean_trainer.strategies._weight_stream import WeightStream
 
 
 def language():
@@ -301,3 +304,18 @@ def test_the_minimum_is_close_where_not_even_a_profile_fits(pretend_card):
         Trainer(flat(256, 6), "1.6MB").plan(batch)
     assert refusal.value.minimum_bytes < 2.5e6
     assert Trainer(flat(256, 6), refusal.value.minimum_bytes, quiet=True).fit([batch]).losses
+
+
+def test_a_weight_that_is_used_twice_in_a_row_is_sent_ahead_both_times(pretend_card, monkeypatch):
+    model, device, misses = nn.ParameterList(torch.ones(8, 8) for _ in range(2)), torch.device("cpu"), []
+    weights = Weights([model])
+    weights.arrange(device, dict.fromkeys(model, torch.float32), away=set(model))
+    stream = WeightStream(weights, dict.fromkeys(model, ""), Source("offload_weights", device), device, 10**6)
+    find = stream._find_place
+    monkeypatch.setattr(stream, "_find_place", lambda parameter: (misses.append(parameter), find(parameter)))
+    for _ in range(2):
+        misses.clear()
+        with stream.forward_pass():
+            for index in (0, 1, 1):
+                stream.fetch(model[index])
+    assert len(misses) == 1  # Nothing can be sent before a pass's first use.

@@ -8,7 +8,7 @@ import functools
 import math
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -181,17 +181,22 @@ class WeightStream(TorchFunctionMode):
         self._send([parameter])
 
     def _send_ahead(self) -> None:
-        room, due = self._window - sum(near.nbytes for _, near, _ in self._ahead), []
-        if room >= self._source.least_refill * self._window:
-            while self._foretold and (room := room - self._foretold[0].nbytes) >= 0:
-                due.append(self._foretold.popleft())
+        room = self._window - sum(near.nbytes for _, near, _ in self._ahead)
+        if room < self._source.least_refill * self._window:
+            return
+        due: dict[Tensor, None] = {}
+        while self._foretold and (room := room - self._foretold[0].nbytes) >= 0:
+            if self._foretold[0] in due:  # One sending has each weight once.
+                self._send(due)
+                due = {}
+            due[self._foretold.popleft()] = None
         if due:
             self._send(due)
 
     def _home(self, parameter: Tensor) -> Tensor:
         return self._weights.away.get(parameter, parameter.data)
 
-    def _send(self, parameters: list[Tensor]) -> None:
+    def _send(self, parameters: Iterable[Tensor]) -> None:
         homes = {parameter: self._home(parameter) for parameter in parameters}
         sent = self._source.send(homes)
         self._ahead.extend((parameter, *sent[parameter]) for parameter in homes)
