@@ -67,13 +67,11 @@ class Council(Planner):
 
     def _adopted(self, batches: Sequence[Any], offer: dict[str, Any], own: Plan | None) -> Plan | None:
         job, plan = self._job, records.plan_of(offer, self._job, self._rules)
+        if plan is None:
+            return self._unanimous(batches, None)
         if own is not None and plan == own and _fetched(plan) == _fetched(own):
             return self._unanimous(batches, replace(own, **records.conduct(offer)))
-        return (
-            self._confirmed(batches, replace(plan, _budget=job.meter.budget, _device=str(job.device)))
-            if plan
-            else self._unanimous(batches, None)
-        )
+        return self._confirmed(batches, replace(plan, _budget=job.meter.budget, _device=str(job.device)))
 
     def _unanimous(self, batches: Sequence[Any], plan: Plan | None) -> Plan | None:
         """Also settles the order in which gradients travel, which each rank's profile has found anew."""

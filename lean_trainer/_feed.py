@@ -4,15 +4,15 @@ import copy
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from torch.utils.data import DataLoader
 
 from lean_trainer import _dice, _torch
 from lean_trainer._job import Job
-from lean_trainer._ranks.dealing import dealt, own_sampler
+from lean_trainer._ranks.dealing import dealt, length_of, own_sampler
 
 
 class Feed:
@@ -66,17 +66,11 @@ class Feed:
         return int(batches * position["rows"] // self._rows if position["rows"] and self._rows else batches)
 
     def _length(self) -> int | None:
-        return self._own_length() if self._job.world.size == 1 else self._longest
+        return length_of(self._loader) if self._job.world.size == 1 else self._longest
 
     def _longest_length(self) -> int | None:
-        lengths = self._job.world.gather("the loader's length", self._own_length())
+        lengths = self._job.world.gather("the loader's length", length_of(self._loader))
         return None if None in lengths else max(lengths)
-
-    def _own_length(self) -> int | None:
-        with suppress(TypeError, NotImplementedError):  # A DataLoader over a stream has a __len__ that raises.
-            if isinstance(self._loader, Sized):
-                return len(self._loader)
-        return None
 
     def tell_epoch(self) -> None:
         """Without this, a `DistributedSampler` would shuffle every epoch alike."""

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from lean_trainer import _torch
+from lean_trainer._memory.storages import is_ordinary
 
 GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 _COPYABLE = (dict, list, set, deque, type(nn.Module()._forward_hooks))
@@ -100,9 +101,7 @@ class Inventory:
         self.parameters += [parameter for parameter in parameters.values() if parameter is not None]
         for registry in (parameters, buffers):
             self._note(registry, copy=bool(registry))
-            self.registered += [
-                t for t in registry.values() if type(t) in _torch.ORDINARY and t.layout is torch.strided
-            ]
+            self.registered += filter(is_ordinary, registry.values())
         for buffer in buffers.values():
             if type(buffer) is Tensor and id(buffer) not in self._seen and _is_small(buffer):
                 self._seen.add(id(buffer))

@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 import yaml
 from commands import RECIPE, ROOT, command_fixture  # noqa: F401
+from launching import torchrun
 from safetensors.torch import load_file
-from test_ranks import torchrun
 
 import lean_trainer
 from lean_trainer._cli import main

@@ -14,8 +14,8 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from launching import torchrun
 from support import TOLERANCE, classes, sgd, tower
-from test_ranks import torchrun
 
 from lean_trainer.strategies import _registry
 

@@ -83,6 +83,11 @@ class Cost:
         # The others' gradients leave as they come. On the CPU, its own take the place of the others' weights.
         return max(0, near * basis.traffic.share - (not remote) * shards.elsewhere / total)
 
+    def _after_backward_bytes(self) -> int:
+        """The update's gradients and temporaries. On the CPU the gradients take the place of the others' weights."""
+        replaces = self._passes() == 1 and not link.is_remote(self._basis.job.device)
+        return max(0, self._update().after_backward - replaces * self._basis.shards(self._keeping).elsewhere)
+
     def _floor_bytes(self) -> int:
         """The least that the plan takes even between steps."""
         basis = self._basis
@@ -97,17 +102,14 @@ class Cost:
         peaks = basis.profile.peaks(self._recomputed, self._pieces()[1], gradients, self._parked, near)
         factor = self.activation_factor * (_POOL_FACTOR if "replayed" in basis.mode else 1)
         forward, backward = factor * peaks[0] + update.away_largest, factor * peaks[1] + 2 * update.window
-        after_backward = update.after_backward
-        if self._keeping.fetched:
-            shards = basis.shards(self._keeping)
-            forward, backward = forward + shards.largest, backward + shards.largest
-            after_backward -= shards.elsewhere * (passes == 1 and not link.is_remote(basis.job.device))
+        in_use = basis.shards(self._keeping).largest
+        forward, backward = forward + in_use, backward + in_use
         # A region's gradients come all at once, and a graph's pass through two more buffers.
         backward += basis.region_gradient_bytes * ((self._in_backward or passes > 1) + 2 * ("replayed" in basis.mode))
         if self._in_backward:
             passing = max(forward, backward + update.in_backward)
         else:
-            passing = max(forward, backward, after_backward)
+            passing = max(forward, backward, self._after_backward_bytes())
             passing += near * basis.narrow_gradient_bytes * (passes >= WIDE_SUM_PASSES)
         passing += basis.dock_bytes * self._pieces()[1]
         passing += passing * basis.job.meter.waste + basis.job.meter.waste_bytes

@@ -27,6 +27,11 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
         yield from tensors_in(list(value.values()))
 
 
+def is_ordinary(tensor: Tensor) -> bool:
+    """False for a sparse tensor, and for a subclass such as a quantized weight, which has a format of its own."""
+    return type(tensor) in _torch.ORDINARY and tensor.layout is torch.strided
+
+
 def storages_of(tensor: Tensor) -> list[torch.UntypedStorage]:
     if type(tensor) is not Tensor and type(tensor) is not torch.nn.Parameter:
         if torch.nn.parameter.is_lazy(tensor):

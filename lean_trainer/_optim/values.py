@@ -15,6 +15,11 @@ _MOST_ELEMENTS = 1 << 21
 def slices(tensor: Tensor, device: torch.device = HOST) -> list[slice | None]:
     """Runs of rows that are small enough to work on in the room between two steps."""
     elements = min(max(tensor.numel() // CONVERSION_SLICES, _FEWEST_ELEMENTS[device.type]), _MOST_ELEMENTS)
+    return runs_of(tensor, elements)
+
+
+def runs_of(tensor: Tensor, elements: int) -> list[slice | None]:
+    """Runs of rows with at most that many elements, or of one row. None stands for the whole tensor."""
     if tensor.numel() <= elements:
         return [None]
     rows = max(1, elements * len(tensor) // tensor.numel())

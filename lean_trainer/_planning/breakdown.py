@@ -124,8 +124,7 @@ class Anatomy:
         if cost._in_backward:
             row[Part.TEMPORARIES][backward] += update.in_backward
         else:
-            # On the CPU this rank's gradients take the place of the others' weights.
-            after = max(0, update.after_backward - shards.elsewhere * (passes == 1 and not self._remote))
+            after = cost._after_backward_bytes()
             row[Part.GRADIENTS][-1] = min(near * everything, after)
             row[Part.TEMPORARIES][-1] = after - row[Part.GRADIENTS][-1]
             row[Part.GRADIENTS] += near * basis.narrow_gradient_bytes * (passes >= WIDE_SUM_PASSES)

@@ -86,9 +86,10 @@ class Catalogue:
         return True
 
     def _last_resorts(self) -> Choice:
-        """In their leanest forms."""
+        """The first that has an effect, in its leanest form."""
         found = (s for s in self._strategies.values() if s._fetches and self.sound((s,)))
-        return tuple(o for s in found for o in s.options(self.situation(None))[-1:] if not o._idle)[:1]
+        leanest = (o for s in found for o in s.options(self.situation(None))[-1:] if not o._idle)
+        return tuple(itertools.islice(leanest, 1))
 
     def sound(self, choice: Choice) -> bool:
         names = {strategy.name for strategy in choice}

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lean_trainer._optim.masters import full_dtype
+from lean_trainer._optim.values import runs_of
 
 #: One is filled or emptied while the other travels.
 BUFFERS = 2
@@ -41,8 +42,7 @@ def buckets_of(parameters: Sequence[Tensor], owners: Mapping[Tensor, int] | None
     last_use: dict[int, Bucket] = {}
     for parameter in (parameter for parameter in parameters if parameter.numel()):
         key = owners[parameter] if owners else 0, full_dtype(parameter.dtype)
-        step = max(1, limit * len(parameter) // parameter.numel()) if parameter.numel() > limit else 0
-        for rows in [slice(start, start + step) for start in range(0, len(parameter), step)] if step else [None]:
+        for rows in runs_of(parameter, limit):
             elements = parameter.data[rows].numel()
             if key not in filling or filling[key].elements + elements > limit:
                 filling[key] = Bucket(*key)
@@ -51,7 +51,7 @@ def buckets_of(parameters: Sequence[Tensor], owners: Mapping[Tensor, int] | None
             bucket.elements += elements
             last_use.pop(id(bucket), None)
             last_use[id(bucket)] = bucket
-        if step:  # Or its whole gradient would be held until the next one of that owner has come.
+        if parameter.numel() > limit:  # Or its whole gradient would be held until the next one of that owner has come.
             del filling[key]
     return list(last_use.values())
 

@@ -29,22 +29,24 @@ _REMEDY = (
 )
 
 
+def _places(world: World, batches: int, *, drop_last: bool) -> range:
+    """Those of this rank's batches among all."""
+    return range(world.rank, batches - batches % world.size * drop_last, world.size)
+
+
 class _Share:
     """Every so-manyth batch of indices. Rank 0 draws the order, as a single process would."""
 
     def __init__(self, sampler: Any, world: World, *, drop_last: bool) -> None:
         self.sampler, self._world, self._drop_last = sampler, world, drop_last
 
-    def _places(self, length: int) -> range:
-        return range(self._world.rank, length - length % self._world.size * self._drop_last, self._world.size)
-
     def __len__(self) -> int:
-        return len(self._places(len(self.sampler)))
+        return len(_places(self._world, len(self.sampler), drop_last=self._drop_last))
 
     def __iter__(self) -> Iterator[Any]:
         world = self._world
         order = world.gather("the order of an epoch", list(self.sampler) if world.leads else None)[0]
-        yield from (order[place] for place in self._places(len(order)))
+        yield from (order[place] for place in _places(world, len(order), drop_last=self._drop_last))
 
 
 class _Stream:
@@ -55,9 +57,8 @@ class _Stream:
         self._same = True
 
     def __len__(self) -> int:
-        length, size = len(self.loader), self._world.size
-        dealt = range(self._world.rank, length - length % size * self.loader.drop_last, size)
-        return len(dealt) if self._same else length
+        length = len(self.loader)
+        return len(_places(self._world, length, drop_last=self.loader.drop_last)) if self._same else length
 
     def __iter__(self) -> Iterator[Any]:
         return self._own(iter(self.loader))
@@ -109,8 +110,8 @@ def _contents(data: Any) -> Any:
     return data.with_format(None)[:1] if hasattr(data, "with_format") and hasattr(data, "shard") else data
 
 
-def _length(sized: Any) -> int | None:
-    with suppress(TypeError, NotImplementedError):
+def length_of(sized: Any) -> int | None:
+    with suppress(TypeError, NotImplementedError):  # A DataLoader over a stream has a __len__ that raises.
         return len(sized)
     return None
 
@@ -142,8 +143,8 @@ def _is_divided(loader: DataLoader[Any], order: Any, world: World) -> bool:
     """Asks for no sample, since that may open files that the loader's workers would then share."""
     data, indices = loader.dataset, _indices(loader)
     chosen = None if indices is None else torch.as_tensor(indices).unique()
-    samples = _length(order if loader.batch_size is None else loader.sampler)
-    marks = world.gather("the data", (_length(data), samples, _digest(_contents(data)), _digest(chosen)))
+    samples = length_of(order if loader.batch_size is None else loader.sampler)
+    marks = world.gather("the data", (length_of(data), samples, _digest(_contents(data)), _digest(chosen)))
     if len(set(marks)) == 1:
         return False
     picks = [each for each in world.gather("the chosen samples", chosen) if each is not None]
@@ -160,7 +161,7 @@ def dealt(loader: Iterable[Any], world: World) -> Iterable[Any]:
         return loader
     name = "sampler" if loader.batch_sampler is None else "batch_sampler"
     order = getattr(loader, name)
-    batches = None if isinstance(loader.dataset, IterableDataset) else _length(order)
+    batches = None if isinstance(loader.dataset, IterableDataset) else length_of(order)
     if batches is None or batches * (loader.batch_size or 1) > _MOST_LISTED:
         return _Stream(loader, world)
     if _is_divided(loader, order, world):

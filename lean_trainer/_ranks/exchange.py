@@ -64,6 +64,7 @@ class Exchange:
             self._make_room_for(keeping.elsewhere)
         size = buffer_bytes([*self._buckets, *self._returning])
         self._memory = [torch.empty(size, dtype=torch.uint8, device=job.device) for _ in range(BUFFERS)]
+        self._sparse = job.optimizer_facts().sparse
         self._hooks = ExitStack()
         #: Set once every rank knows that the step's gradients are whole. From then on it cannot be retried.
         self.result: Joint | None = None
@@ -99,11 +100,11 @@ class Exchange:
 
     def before_last_backward(self) -> None:
         """Every count is known by now, so each rank can weight its gradient before it sends any."""
-        tally = self._tally
-        self._sums = self._gather("the counts of a step", tally.sums())
+        tally, own = self._tally, self._tally.sums()
+        self._sums = self._gather("the counts of a step", own)
         count = sum(sums.count for sums in self._sums)
-        self._factor = 1.0 if tally.is_sum or not tally.counted else tally.correction * tally.sums().count / count
-        reweigh(tally, self._sums)
+        self._factor = 1.0 if tally.is_sum or not tally.counted else tally.correction * own.count / count
+        reweigh(tally.take_terms(), own, self._sums)
         if not self._job.findings.gradients_in_parts:
             self._hooks.enter_context(on_gradient(self._parameters, self._arrive))
 
@@ -195,7 +196,7 @@ class Exchange:
         for index in set.intersection(*(unused for _, unused in reports)):
             self._parameters[index].grad = None  # A zero would still decay the weight.
             self._far.sums.pop(self._parameters[index], None)
-        for parameter in self._job.optimizer_facts().sparse:
+        for parameter in self._sparse:
             if parameter.grad is not None:
                 parameter.grad = parameter.grad.to_sparse(1)
         norm = torch.tensor(math.sqrt(sum(square for square, _ in reports)), dtype=torch.float64)

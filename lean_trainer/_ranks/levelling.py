@@ -7,6 +7,7 @@ from torch import Tensor
 
 from lean_trainer import _torch
 from lean_trainer._job import Job
+from lean_trainer._memory.storages import is_ordinary
 from lean_trainer._optim import values
 from lean_trainer._ranks.buckets import BUFFERS, Bucket, buckets_of, buffer_bytes
 from lean_trainer._world.world import Group
@@ -31,7 +32,7 @@ def share(job: Job, buckets: Sequence[Bucket], memory: Sequence[Tensor]) -> None
 
 
 def _ordinary(tensors: Iterable[Tensor]) -> list[Tensor]:
-    return [t for t in dict.fromkeys(tensors) if type(t) in _torch.ORDINARY and t.layout is torch.strided]
+    return list(filter(is_ordinary, dict.fromkeys(tensors)))
 
 
 def level_ranks(job: Job, *, weights: bool) -> None:

@@ -7,12 +7,13 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from lean_trainer._losses.tally import Sums, Tally
+from lean_trainer._losses.tally import Sums
+from lean_trainer._losses.terms import Term
 
 
-def reweigh(tally: Tally, everyones: Sequence[Sums]) -> None:
+def reweigh(terms: Sequence[Term], ours: Sums, everyones: Sequence[Sums]) -> None:
     """Call it before the last backward pass. It scales each term where it enters the graph."""
-    having, terms = [sums for sums in everyones if sums.passes], tally.take_terms()
+    having = [sums for sums in everyones if sums.passes]
     if len(having) < 2:
         return
     if any(sums.unclear for sums in having):
@@ -30,7 +31,7 @@ def reweigh(tally: Tally, everyones: Sequence[Sums]) -> None:
     if any(sums.passes > 1 or not sums.count for sums in off):
         _warn("The terms of the loss have counts that are out of proportion between the ranks")
     elif off and terms:
-        for node, ratio in dict(zip((term.node for term in terms), ratios(tally.sums()), strict=True)).items():
+        for node, ratio in dict(zip((term.node for term in terms), ratios(ours), strict=True)).items():
             node.register_prehook(functools.partial(_scaled, ratio))
 
 

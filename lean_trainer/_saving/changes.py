@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lean_trainer import _torch
 from lean_trainer._job import Job
-from lean_trainer._memory.storages import storages_of
+from lean_trainer._memory.storages import is_ordinary, storages_of
 from lean_trainer._optim import values
 from lean_trainer._optim.groups import parameters_of
 
@@ -51,11 +51,6 @@ def small_buffers(job: Job) -> dict[str, Tensor]:
 def persistent_buffers(job: Job) -> set[Tensor]:
     owners = (*job.roots, *trained_guests(job).values())
     return _torch.persistent_buffers(module for owner in owners for module in owner.modules())
-
-
-def is_ordinary(tensor: Tensor) -> bool:
-    """A quantized weight has a format of its own, which a move to the card may change."""
-    return type(tensor) in _torch.ORDINARY and tensor.layout is torch.strided
 
 
 def fingerprint(job: Job, tensor: Tensor) -> int:

@@ -30,13 +30,13 @@ _WIDEST = 4
 
 def spare_bytes(parameters: Collection[Tensor], device: torch.device) -> int:
     """What a rank needs to take part in the sending of any of them, which it may not have asked for."""
-    sizes = (_rows_a_message(p, device) * (p.numel() // len(p)) * max(_WIDEST, p.element_size()) for p in parameters)
+    sizes = (p.data[_messages(p, device)[0]].numel() * max(_WIDEST, p.element_size()) for p in parameters)
     return max(sizes, default=0)
 
 
-def _rows_a_message(parameter: Tensor, device: torch.device) -> int:
+def _messages(parameter: Tensor, device: torch.device) -> list[slice | None]:
     elements = min(max(int(_SHARE * parameter.numel()), _FEWEST_ELEMENTS[device.type]), _MOST_ELEMENTS)
-    return min(len(parameter), max(1, elements * len(parameter) // parameter.numel()))
+    return values.runs_of(parameter, elements)
 
 
 class Courier:
@@ -52,6 +52,8 @@ class Courier:
         #: For the request that is being served: where each weight is to go, and the broadcasts that fill it.
         self._targets: Mapping[Tensor, Tensor] = {}
         self._works: dict[Tensor, list[Any]] = {}
+        #: Or the weights that this rank wants back for good.
+        self._recalled: Collection[Tensor] = ()
 
     @property
     def is_scattered(self) -> bool:
@@ -107,11 +109,11 @@ class Courier:
 
     def _recall(self, stale: Collection[Tensor]) -> None:
         assert isinstance(self.world, Group)
-        self._targets = dict.fromkeys(stale, torch.empty(0))
+        self._recalled = stale
         try:
             self.world.request([(self._numbers[parameter], None) for parameter in stale])
         finally:
-            self._targets = {}
+            self._recalled = ()
 
     def serve(self, requests: list[list[_Wish]]) -> None:
         """Every rank runs this at once, with the same requests."""
@@ -120,11 +122,10 @@ class Courier:
         with _torch.without_function_modes(), torch.no_grad():
             for number, dtype in dict.fromkeys(wish for wishes in requests for wish in wishes):
                 parameter = self._parameters[number]
-                step = _rows_a_message(parameter, self._device)
-                for start in range(0, len(parameter), step):
-                    self._carry(parameter, slice(start, start + step), dtype)
+                for rows in _messages(parameter, self._device):
+                    self._carry(parameter, rows, dtype)
 
-    def _carry(self, parameter: Tensor, rows: slice, dtype: torch.dtype | None) -> None:
+    def _carry(self, parameter: Tensor, rows: slice | None, dtype: torch.dtype | None) -> None:
         world, owner = self.world, self._owners[parameter]
         assert isinstance(world, Group)
         fetched = parameter in self._works and self._targets[parameter].dtype is dtype
@@ -141,10 +142,10 @@ class Courier:
         world.wait(work)
         if fetched:
             self._targets[parameter][rows] = place
-        elif dtype is None and parameter in self._targets and not self._works:
+        elif dtype is None and parameter in self._recalled:
             values.write(self._weights, parameter, rows, place)
 
-    def _spare_for(self, parameter: Tensor, rows: slice, dtype: torch.dtype | None) -> Tensor:
+    def _spare_for(self, parameter: Tensor, rows: slice | None, dtype: torch.dtype | None) -> Tensor:
         shape, dtype = parameter.data[rows].shape, dtype or full_dtype(parameter.dtype)
         if self._spare is None:
             return torch.empty(shape, dtype=dtype, device=self._device)
