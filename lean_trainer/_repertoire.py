@@ -1,5 +1,6 @@
 """The plans that a run has made for one kind of step, and what is known of the sizes that each can take."""
 
+import math
 from dataclasses import dataclass, field
 
 from lean_trainer._batches import Size
@@ -9,6 +10,8 @@ from lean_trainer._planning.plan import Plan
 _SMALL_BATCHES = 4
 #: Moving a card's weights and state takes longer than a step, so it waits for this many batches that would gain.
 _PATIENCE = 4
+#: A move that must be undone within this many batches has not paid, and the next waits this many times as long.
+_SHORT_STAY, _BACK_OFF = 64, 4
 
 
 @dataclass(eq=False)
@@ -18,7 +21,7 @@ class Entry:
     fitted: list[Size]
     failed: list[Size] = field(default_factory=list)
     steps: int = 0
-    small_batches: int = 0
+    small_batches: float = 0
     #: False for one from a checkpoint, until it has had its checks and its trial.
     confirmed: bool = True
 
@@ -33,11 +36,14 @@ class Entry:
         if not self.has_fitted(size):
             self.fitted = [*(known for known in self.fitted[-63:] if not known.within(size)), size]
 
-    def is_outgrown_by_small(self, size: Size) -> bool:
+    def is_small(self, size: Size) -> bool:
+        return 2 * size.elements <= self.planned_for.elements
+
+    def is_outgrown_by_small(self, size: Size, weight: float) -> bool:
         """True once, when enough batches have been far smaller than the plan had to make room for."""
-        is_small = 2 * size.elements <= self.planned_for.elements and self.plan._strained
-        self.small_batches += is_small
-        return is_small and self.small_batches == _SMALL_BATCHES
+        before = self.small_batches
+        self.small_batches += weight if self.plan._strained and self.is_small(size) else 0
+        return before < _SMALL_BATCHES <= self.small_batches
 
 
 @dataclass
@@ -45,12 +51,32 @@ class Repertoire:
     #: From the fastest to the leanest.
     entries: list[Entry] = field(default_factory=list)
     _forgone: int = 0
+    _patience: int = _PATIENCE
+    #: The batches since the last move that was made for speed, until the next that is forced.
+    _stay: float = math.inf
+
+    @property
+    def eagerness(self) -> float:
+        """Falls from 1 while the batches' sizes swing too fast for a move to pay."""
+        return _PATIENCE / self._patience
 
     def choose(self, size: Size, layout: object) -> Entry | None:
         """`layout` is that of the plan in force, if leaving it would be slow."""
         possible = [entry for entry in self.entries if entry.may_fit(size)]
-        if not possible:
-            return None
-        nearest = next((entry for entry in possible if entry.plan._layout == layout), possible[0])
+        nearest = next((entry for entry in possible if entry.plan._layout == layout), None)
+        if nearest is None:
+            self._patience *= _BACK_OFF if layout is not None and self._stay < _SHORT_STAY else 1
+            self._forgone, self._stay = 0, math.inf
+            return next(iter(possible), None)
+        self._stay += 1
         self._forgone = 0 if nearest is possible[0] else self._forgone + 1
-        return possible[0] if self._forgone >= _PATIENCE else nearest
+        if self._forgone < self._patience:
+            return nearest
+        self._forgone = self._stay = 0
+        return possible[0]
+
+    def put_ahead(self, entry: Entry, other: Entry) -> None:
+        """Prefers a plan that was made for speed to the one that it takes batches from."""
+        self.entries.remove(entry)
+        self.entries.insert(self.entries.index(other), entry)
+        self._stay = 0

@@ -4,7 +4,7 @@ import logging
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -93,9 +93,9 @@ class Runner:
     def step(self, batches: Sequence[Any]) -> Outcome:
         size = self._size_of(batches)
         need = _Need("the model or the kind of batch has changed", preferred=self._given)
-        if reason := self._outdated(size):
+        if self._turns_uneven(size):
             self.repertoires.clear()
-            need = _Need(reason, preferred=self._given)
+            need = _Need("the batches vary in shape", preferred=self._given)
         for retries in range(_MOST_RETRIES):
             entry = self._entry_for(batches, size, need)
             step = None
@@ -137,13 +137,6 @@ class Runner:
     def _size_of(self, batches: Sequence[Any]) -> Size:
         """All ranks see the same size, and so make the same choices."""
         return Size.covering(self._job.world.gather("the size of a step", Size.of(list(batches))))
-
-    def _outdated(self, size: Size) -> str:
-        """Why every plan so far should be made anew."""
-        if self._turns_uneven(size):
-            return "the batches vary in shape"
-        repaid_from = self.plan and not self._given and self._feed.total is None and self.plan._repaid_from
-        return "the run is long enough to try for more speed" if repaid_from == self._feed.served else ""
 
     def _turns_uneven(self, size: Size) -> bool:
         findings = self._job.findings
@@ -227,12 +220,22 @@ class Runner:
                 return entry
             entry.failed.append(size)
             return self._entry_for(batches, size, self._larger_batch())
-        if not self._given and entry.is_outgrown_by_small(size):
+        return entry if self._given else self._faster_than(entry, repertoire, batches, size)
+
+    def _faster_than(self, entry: Entry, repertoire: Repertoire, batches: Sequence[Any], size: Size) -> Entry:
+        """A new plan, once the batches or the run's length speak for one."""
+        repaid_from = entry.plan._repaid_from if self._feed.total is None else None
+        if repaid_from is not None and repaid_from <= self._feed.served and not entry.is_small(size):
+            faster = self._add(batches, size, _Need("the run is long enough to try for more speed"))
+            faster.failed += entry.failed
+            entry.plan = replace(entry.plan, _repaid_from=None)
+        elif entry.is_outgrown_by_small(size, repertoire.eagerness):
             faster = self._add(batches, size, _Need("smaller batches"))
-            repertoire.entries.insert(repertoire.entries.index(entry), repertoire.entries.pop())
             faster.failed.append(entry.planned_for)
-            return faster
-        return entry
+        else:
+            return entry
+        repertoire.put_ahead(faster, entry)
+        return faster
 
     def _add(self, batches: Sequence[Any], size: Size, need: _Need) -> Entry:
         self.close()

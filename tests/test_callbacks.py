@@ -115,10 +115,9 @@ def test_the_copies_count_toward_the_budget():
 def test_the_average_is_validated_and_applied_and_training_goes_on_as_it_was(card, strategies, monkeypatch):
     monkeypatch.setattr("lean_trainer._shadow._CARD_SHARE", 0.1 * (not strategies))
     model, batches, average, seen = tower(1, width=128), classes(8), EMA(0.5, validate=True), []
-    reference, options = (
-        copy.deepcopy(model),
-        {"strategies": strategies, "exclude": ["autocast", "compile"], "lr": 1e-2},
-    )
+    reference = copy.deepcopy(model)
+    options = {"strategies": strategies, "exclude": ["autocast", "compile"], "lr": 1e-2}
+    options["fidelity"] = "standard" if strategies else "exact"  # Or a card's clock may pick half for one run only.
 
     class Follows(Callback):
         def on_step_end(self, trainer):

@@ -1,0 +1,47 @@
+"""When a run that fits gets another plan for the sake of speed, and when it moves between the plans that it has."""
+
+import random
+
+import pytest
+import torch
+from support import adamw, classes, tower
+
+from lean_trainer import Trainer
+from lean_trainer._batches import Size
+from lean_trainer._planning.plan import Plan
+from lean_trainer._repertoire import Entry, Repertoire
+
+SMALL, LARGE = (Size.of([torch.zeros(rows)]) for rows in (8, 64))
+
+
+def layouts_for(sizes):
+    fast = Entry(Plan((), 0, _layout=(0,)), SMALL, [SMALL], failed=[LARGE])
+    repertoire, layouts = Repertoire([fast, Entry(Plan((), 0, _layout=(1,)), LARGE, [LARGE])]), [(1,)]
+    for size in sizes:
+        layouts.append(repertoire.choose(size, layouts[-1]).plan._layout)
+    return [layout for (layout,) in layouts[1:]]
+
+
+def test_sizes_that_swing_soon_stop_moving_the_state():
+    sizes = random.Random(0).choices([SMALL, LARGE], [4, 1], k=1000)
+    layouts = layouts_for(sizes)
+    assert all(layout for layout, size in zip(layouts, sizes, strict=True) if size is LARGE)
+    assert 0 < sum(map(int.__ne__, layouts, layouts[1:])) <= 6
+
+
+def test_a_rare_large_batch_leaves_the_faster_plan_to_the_rest():
+    assert layouts_for(([LARGE] + [SMALL] * 99) * 10) == ([1] * 4 + [0] * 96) * 10
+
+
+@pytest.mark.usefixtures("pretend_card")
+def test_a_stream_gets_a_strategy_for_speed_once_it_has_lasted_and_at_a_batch_of_its_usual_size(monkeypatch, capsys):
+    times = {"": 1.0, "replayed": 0.5}
+    monkeypatch.setattr("lean_trainer._planning.race.time_trial", lambda job, found, batch: times[found.basis.mode])
+    monkeypatch.setattr("lean_trainer._costs.cost.Cost._seconds", lambda cost: times[cost._basis.mode])
+    monkeypatch.setattr("lean_trainer.strategies.cuda_graph.CudaGraph._could_help", lambda self, cost: True)
+    monkeypatch.setattr("lean_trainer.strategies.cuda_graph.CudaGraph._setup_seconds", lambda self, basis: 1.0)
+    batches = [*classes(16, 4), *classes(2, 2), *classes(16, 3)]
+    result = Trainer(tower(3), optimizer=adamw, exclude=["half", "autocast", "compile"]).fit(iter(batches))
+    assert [strategy.name for strategy in result.plan.strategies] == ["cuda_graph"]
+    news = [line for line in capsys.readouterr().out.splitlines() if line.startswith("New plan")]
+    assert news == ["New plan at step 7: the run is long enough to try for more speed."]
