@@ -55,6 +55,8 @@ class Findings:
     #: The step uses a kernel that is compiled for each shape, and the batches come in many.
     compiles_by_shape: bool = False
     uneven: bool = False
+    #: The sizes of those axes of the batch being planned for that differ between such batches.
+    lengths: frozenset[int] = frozenset()
     #: The tensors that a forward pass changes in place and the generators that it draws from, by id.
     written: dict[int, Any] = field(default_factory=dict)
     #: Each pass gets its own copy of the batch, since it may write to it.

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 import torch
@@ -241,6 +242,9 @@ class Runner:
         self.close()
         self._inventory.forget_if_changed()
         _log.debug("planning: %s", need.reason)
+        if self._job.findings.uneven and self._shapes:
+            fixed = frozenset.intersection(*(frozenset(chain(*shapes)) for shapes in self._shapes))
+            self._job.findings.lengths = frozenset(chain(*size.shapes.values())) - fixed
         plan = self._planner.plan(batches, Wishes(need.preferred, need.leaner, self._feed.steps_to_come()))
         entry = Entry(plan, size, [size])
         self._repertoire(size).entries.append(entry)

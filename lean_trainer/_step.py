@@ -168,6 +168,7 @@ class Step:
         queued = updater.gated and job.before_update is None and tally.counted and norm.device == job.device
         queued = queued and not self.passes.exchange
         if queued:
+            updater.rescales = self.clip_norm is not None or isinstance(factor, Tensor) or factor != 1
             self._update(gradients.gate(factor, norm, self.clip_norm, torch.as_tensor(figures[None]), *doubts))
         found = self._wait_for(readback) if queued else readback.wait()  # Waits for the device.
         outcome = Outcome.of(found)

@@ -1,7 +1,7 @@
 """Every private name of torch that the package uses."""
 
 import copy
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -194,7 +194,16 @@ def attention_kernels() -> list[SDPBackend]:
 def inductor(graph: Any, inputs: Sequence[Any], options: dict[str, Any]) -> Any:
     from torch._inductor.compile_fx import compile_fx  # Importing it takes seconds.
 
+    if any(isinstance(value, torch.SymInt) for value in inputs):  # That fusion would be compiled for ranges of sizes.
+        options = options | {"triton.mix_order_reduction": False}
     return compile_fx(graph, list(inputs), config_patches=options)
+
+
+def mark_lengths(tensors: Iterable[Tensor], lengths: Container[int]) -> None:
+    """Lets the first compilation take any size on the axes that have one of these."""
+    for tensor in (t for t in tensors if type(t) is Tensor and not t.is_nested):
+        for axis in (axis for axis, size in enumerate(tensor.shape) if size in lengths):
+            torch._dynamo.maybe_mark_dynamic(tensor, axis)
 
 
 def unfused(graph: Any, inputs: Sequence[Any]) -> Any:

@@ -1,5 +1,6 @@
 """Sends the next batch to the card while the last one is still being worked on."""
 
+import ctypes
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from lean_trainer._memory.storages import aligned_bytes
 
 #: A smaller batch arrives at once anyway, and a larger share of the budget is better spent on activations.
 _SMALLEST, _LARGEST_SHARE = 1 << 20, 0.04
-_SAMPLES = 1024
+_SAMPLES = 256
 
 
 def _cargo(batch: Any) -> list[Tensor]:
@@ -25,9 +26,9 @@ def _cargo(batch: Any) -> list[Tensor]:
 
 def _stamp(tensor: Tensor) -> object:
     """A write through NumPy or `.data` leaves the version as it is, so some of the bytes are compared too."""
-    with _torch.unobserved():
-        content = tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
-        return _torch.version(tensor), tensor.data_ptr(), content[:: len(content) // _SAMPLES | 1].tolist()
+    address, size = tensor.data_ptr(), tensor.nbytes
+    content = memoryview((ctypes.c_ubyte * size).from_address(address)) if size else memoryview(b"")
+    return _torch.version(tensor), address, content[:: size // _SAMPLES | 1].tobytes()
 
 
 def landing_bytes(batch: Any, device: torch.device, room: int) -> int:

@@ -6,12 +6,27 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from support import TOLERANCE, Language, Residual, adamw, classes, compare, compare_on, in_force, sgd, tokens, tower
+from support import (
+    TOLERANCE,
+    Language,
+    Residual,
+    adamw,
+    classes,
+    compare,
+    compare_on,
+    drift,
+    in_force,
+    plain_loop,
+    sgd,
+    tokens,
+    tower,
+)
 from torch import nn
 
 from lean_trainer import Trainer, _kernels, _torch
 from lean_trainer.callbacks import Callback
 from lean_trainer.strategies import Microbatch
+from lean_trainer.strategies._compiler import _compilations
 
 EXACT = TOLERANCE["exact"]
 
@@ -139,6 +154,19 @@ def test_layers_that_are_dropped_at_random_and_batches_of_other_shapes(card):
     compare_on(card, Drops(*tower(4)), classes(count=8), ["cuda_graph"], tolerance=EXACT)
     batches = [*classes(64, count=4), *classes(48, count=1), *classes(64, count=3)]
     compare_on(card, tower(3), batches, ["cuda_graph"], tolerance=EXACT)
+
+
+def test_lengths_that_vary_within_the_first_step_are_compiled_once(card, quick_compiler):
+    batches = [(torch.randn(4, length, 8), torch.randn(4, length, 4)) for length in (24, 40, 56, 32, 48, 72, 88, 64)]
+    before = len(_compilations)
+    model = tower(3)
+    start, reference = copy.deepcopy(model), copy.deepcopy(model)
+    trainer = Trainer(model, optimizer=sgd, accumulate=4, strategies=["compile"], exclude=["autocast", "half"])
+    assert "compile" in in_force(trainer.fit(batches))
+    assert len(_compilations) == before + 1
+    joined = [tuple(torch.cat(parts, dim=1) for parts in zip(*batches[at : at + 4], strict=True)) for at in (0, 4)]
+    plain_loop(reference, joined)
+    assert drift(model, reference, start) < EXACT
 
 
 class Reads(nn.Module):

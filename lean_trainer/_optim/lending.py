@@ -61,7 +61,7 @@ class Lender(Updater):
                 if not isinstance(factor, Tensor):
                     gradients.scale([part.parameter for part in parts], factor)
             if parts:
-                with _gate(self._optimizer, factor) if isinstance(factor, Tensor) else nullcontext():
+                with self._gate(factor) if isinstance(factor, Tensor) else nullcontext():
                     self._call({part.parameter for part in parts})
             with torch.no_grad():
                 for loan in loans:
@@ -75,6 +75,16 @@ class Lender(Updater):
         for part in parts:
             if part.last and part.parameter in self._next_state:
                 self._optimizer.state[part.parameter].update(self._next_state.pop(part.parameter))
+
+    @contextmanager
+    def _gate(self, factor: Tensor) -> Iterator[None]:
+        """Speaks to a fused optimizer as `GradScaler` does. Given a scale, it would write every gradient back."""
+        attributes = vars(self._optimizer)
+        attributes.update(grad_scale=factor.reciprocal() if self.rescales else None, found_inf=factor.isnan().float())
+        try:
+            yield
+        finally:
+            del attributes["grad_scale"], attributes["found_inf"]
 
     def _call(self, chosen: set[Tensor]) -> None:
         # A fused kernel allocates nothing once its state exists.
@@ -146,16 +156,6 @@ class Lender(Updater):
         codes = loan.stored[key] if key in loan.stored else torch.empty_like(value, dtype=torch.uint8)
         packing.pack(value, codes, loan.part.blocks(kept[name]), signed=packing.SIGNED[key], turn=self._turn)
         return codes
-
-
-@contextmanager
-def _gate(optimizer: Optimizer, factor: Tensor) -> Iterator[None]:
-    """Speaks to a fused optimizer as `GradScaler` does."""
-    vars(optimizer).update(grad_scale=factor.reciprocal(), found_inf=factor.isnan().float())
-    try:
-        yield
-    finally:
-        del vars(optimizer)["grad_scale"], vars(optimizer)["found_inf"]
 
 
 class _Versions:

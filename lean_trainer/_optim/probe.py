@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lean_trainer import _kernels, _torch
+from lean_trainer._guards import named_arguments, written_tensors
 from lean_trainer._memory.host import dense_strides
 from lean_trainer._memory.storages import new_storages, tensors_in
 from lean_trainer._optim import packing
@@ -277,7 +278,9 @@ class _Recorder(_torch.TorchDispatchMode):
         self.batched |= name.startswith(("_foreach", "_fused"))
         self.launches += bool(inputs)
         if not op.is_view:
-            self.traffic += sum(t.numel() * t.element_size() for t in [*inputs, *tensors_in(result)])
+            # An operator on lists writes in place and returns nothing.
+            outputs = written_tensors(op, named_arguments(op, args, kwargs or {})) if result is None else result
+            self.traffic += sum(t.numel() * t.element_size() for t in [*inputs, *tensors_in(outputs)])
         widest = max((tensor.numel() for tensor in inputs), default=0)
         for tensor, storage in new_storages(op, inputs, result):
             self.reduces |= widest > 1 and tensor.numel() != widest and not name.startswith("new_")

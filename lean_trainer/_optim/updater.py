@@ -24,6 +24,8 @@ Factor = float | Tensor
 class Updater(ABC):
     #: Whether `step` takes a gate, so that the host need not know the gradient's norm first.
     gated = False
+    #: False while a gate can only be 1 or NaN.
+    rescales = True
     #: Set on the device when a gated update has met a gradient's entry that is not finite.
     wild: Tensor | None = None
 

@@ -14,6 +14,7 @@ from lean_trainer._job import Job
 from lean_trainer._memory import link
 from lean_trainer._memory.meter import Reading
 from lean_trainer._planning.catalogue import Catalogue, arithmetic
+from lean_trainer._planning.plan import fidelity_of
 from lean_trainer._planning.rules import Rules
 from lean_trainer._planning.sandbox import released
 from lean_trainer._planning.search import Candidate, Choice, Space
@@ -152,6 +153,9 @@ class Attempt:
             return None
         demanded = [axis.options[0]._customary(axis.options) for axis in space.axes if axis.required]
         candidate = Candidate.of(space.basis, (*space.fixed, *demanded), 0)
+        if link.is_remote(self.job.device) and not self.job.state.phase and fidelity_of(space.fixed) != "exact":
+            # On large weights the Adam kernel, which comes with buckets, is faster than the optimizer's own.
+            candidate = min(candidate, Candidate.of(space.basis, candidate.strategies, 1), key=lambda c: c.score)
         return candidate if candidate.bytes <= room and candidate.fits_host and self._is_allowed(candidate) else None
 
     def _is_allowed(self, candidate: Candidate) -> bool:

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from lean_trainer import _torch
 from lean_trainer._errors import Unsuitable, summary
 from lean_trainer._memory import link
+from lean_trainer._memory.storages import tensors_in
 from lean_trainer._patching import Switch, patched
 from lean_trainer.strategies._blocks import without_generation_cache
 from lean_trainer.strategies._replay import NAME as GRAPH
@@ -107,6 +108,8 @@ class Compiler:
         known, key = self._setup._findings.compiled, (kind, entry, self.fuses)
         if key not in known:
             known[key] = _compiled(entry, fuses=self.fuses)
+        if self._setup.trial:
+            _torch.mark_lengths(tensors_in((args, kwargs)), self._setup._findings.lengths)
         # A backward graph cannot go back to the random draws of a forward graph.
         redraws = entry is _recomputing and self._setup._findings.random
         _replayers.append(None if redraws or name in self._outside else self.replayer)
