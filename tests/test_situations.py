@@ -3,10 +3,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Residual, classes, compare
+from support import Residual, classes, compare, flat, values
 from torch import nn
 
 from lean_trainer import Trainer
+from lean_trainer._memory.sizes import format_bytes
 from lean_trainer.strategies import Autocast, Half
 
 
@@ -26,6 +27,15 @@ class MetaLearner(Trainer):
 
 def plain_inner_steps(model, batch):
     return inner_steps(model, batch, lambda *args: torch.autograd.grad(*args, create_graph=True))
+
+
+def test_on_a_crowded_card_the_plan_says_why_a_wide_network_gets_no_autocast(card, monkeypatch):
+    if card.type == "cpu":  # As on a card, 16 bits are tried first.
+        monkeypatch.setattr("lean_trainer._costs.machine.Machine.slowdown", lambda self, dtype: 0.9 if dtype else 1)
+    width, budget = (256, "2.1MB") if card.type == "cpu" else (8192, "3.3GB")
+    trainer = Trainer(flat(width, 6), budget, optimizer=lambda parameters: torch.optim.SGD(parameters, lr=0.1))
+    copies = format_bytes(12 * width * (width + 1))
+    assert f"autocast: its copies of the weights would take up to {copies}" in str(trainer.plan(values(2, width)[0]))
 
 
 def test_inner_steps_under_a_loss_scale_give_the_fp32_outer_gradient():

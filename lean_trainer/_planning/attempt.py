@@ -141,6 +141,7 @@ class Attempt:
         if catalogue.desperate and best.cost._keeping.away:
             return True  # The leanest come first, and each profile would stream the whole model.
         if catalogue.is_wasteful(variant) and any(strategy._narrows for strategy in best.strategies):
+            catalogue.wasteful.update(strategy.name for strategy in variant if strategy._arithmetic())
             return True
         products = best.basis.profile.flops / machine.rate(dtype) * machine.slowdown(dtype)
         return products >= best.seconds * best.cost._aversion

@@ -51,6 +51,8 @@ class Catalogue:
         self.measured: dict[object, Measured] = {}
         #: Why a strategy is not on offer.
         self.reasons: dict[str, str] = {}
+        #: Those that were passed over without a profile, for their 16-bit copies of the weights.
+        self.wasteful: set[str] = set()
         #: Counts the changes that make an earlier search stale.
         self.revision = 0
         #: The accelerators that every variant must have, because they are being tried or have won.

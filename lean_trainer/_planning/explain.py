@@ -30,6 +30,9 @@ def notes(job: Job, catalogue: Catalogue, chosen: Candidate, room: int) -> list[
             lines.append(
                 f"passed over {names[0]}: it would take {format_bytes(size - sizes[()])} more than the plain step"
             )
+    for name in sorted(catalogue.wasteful.difference(*sizes)):
+        copies = format_bytes(sum(2 * parameter.numel() for parameter in job.trainable()))
+        lines.append(f"passed over {name}: its copies of the weights would take up to {copies}")
     lines += [f"passed over {name}: {reason}" for name, reason in catalogue.reasons.items() if name not in used]
     return lines + _modes(job)
 
