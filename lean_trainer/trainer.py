@@ -248,7 +248,7 @@ class Trainer:
                 if job.world.leads and not job.weights.is_as_arrived():
                     with job.meter.watch(enforce=False):
                         job.weights.hand_back(HOST)
-            job.world.leave_to_leader(job.updates, f"save to {path}", lambda: export(self.model, path))
+            job.world.leave_to_leader(f"save to {path}", lambda: export(self.model, path))
 
     def verify(self, batch: Any) -> Verification:
         """Compares the plan's loss, gradients and buffers with the plain step's, and prints the differences.

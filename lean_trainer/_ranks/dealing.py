@@ -104,10 +104,18 @@ def _sampled(rows: int, size: int) -> int:
 
 
 def _contents(data: Any) -> Any:
+    """The samples of a data set whose kind is known."""
     if isinstance(data, TensorDataset):
         return data.tensors
-    # One of Hugging Face's is a table in mapped memory, which is safe to read.
-    return data.with_format(None)[:1] if hasattr(data, "with_format") and hasattr(data, "shard") else data
+    if hasattr(data, "with_format") and hasattr(data, "shard"):  # Hugging Face's is a table that is safe to read.
+        return data.with_format(None)[:1]
+    return data if isinstance(data, list | tuple | dict | Tensor | np.ndarray) else None
+
+
+def _tables(data: Any) -> list[Any]:
+    """The attributes that may hold the samples of any other."""
+    arrays = (part for part in getattr(data, "__dict__", {}).values() if isinstance(part, Tensor | np.ndarray))
+    return [part for part in arrays if part.ndim and len(part) >= (length_of(data) or 0)]
 
 
 def length_of(sized: Any) -> int | None:
@@ -146,7 +154,10 @@ def _is_divided(loader: DataLoader[Any], order: Any, world: World) -> bool:
     samples = length_of(order if loader.batch_size is None else loader.sampler)
     marks = world.gather("the data", (length_of(data), samples, _digest(_contents(data)), _digest(chosen)))
     if len(set(marks)) == 1:
-        return False
+        differ = len(set(world.gather("the data set's tables", _digest(_tables(data))))) > 1
+        if differ:  # That may also be a cache, or noise.
+            warnings.warn(f"The ranks' data sets hold different tensors or arrays. {_REMEDY}", stacklevel=2)
+        return differ
     picks = [each for each in world.gather("the chosen samples", chosen) if each is not None]
     if picks and len(torch.cat(picks).unique()) < sum(map(len, picks)):
         warnings.warn(f"The ranks have chosen different samples, and some of the same. {_REMEDY}", stacklevel=2)

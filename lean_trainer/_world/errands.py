@@ -1,6 +1,7 @@
 """Work of rank 0 that the others may wait for. No collective serves, since they need not come."""
 
 import time
+import warnings
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
@@ -42,8 +43,10 @@ class Errands:
     def wait_for(self, moment: int, what: str) -> None:
         """Another errand may be one that rank 0 has run alone, or this one under another name."""
         with suppress(dist.DistNetworkError):  # Rank 0's process has ended before this one came.
-            while self._wait_for_next(moment, what) != ascii(what) and self._has_begun(moment):
-                pass
+            while (other := self._wait_for_next(moment, what)) != ascii(what):
+                if not self._has_begun(moment):
+                    warnings.warn(f"Rank 0 was to {other}, so this rank does not wait for it to {what}.", stacklevel=4)
+                    return
 
     def _has_begun(self, moment: int) -> bool:
         store, deadline = _torch.rendezvous_store(), time.monotonic() + _PATIENCE_SECONDS

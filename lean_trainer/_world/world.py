@@ -65,7 +65,7 @@ class World:
         """An error inside stops the other ranks too. Every rank calls `serve` with the requests that any makes."""
         yield
 
-    def leave_to_leader(self, moment: int, what: str, work: Callable[[], None]) -> None:
+    def leave_to_leader(self, what: str, work: Callable[[], None]) -> None:
         """Any other rank that calls this waits for rank 0's work, but none has to call it."""
         work()
 
@@ -89,6 +89,8 @@ class Group(World):
         self._told = self._broken = False
         self._serve: Callable[[list[Any]], None] | None = None
         self._errands = Errands()
+        #: The same on all ranks at the same point of a program.
+        self._exchanges = 0
         self.latency, self.bandwidth = self._measure()
         atexit.register(self._let_go)
 
@@ -131,11 +133,11 @@ class Group(World):
         finally:
             self._serve = before
 
-    def leave_to_leader(self, moment: int, what: str, work: Callable[[], None]) -> None:
+    def leave_to_leader(self, what: str, work: Callable[[], None]) -> None:
         if self.leads:
-            self._errands.run(moment, what, work)
+            self._errands.run(self._exchanges, what, work)
         else:
-            self._errands.wait_for(moment, what)
+            self._errands.wait_for(self._exchanges, what)
 
     def request(self, wish: Any) -> None:
         """Returns once it has been served. The others do that at their next message, whatever it is about."""
@@ -156,6 +158,7 @@ class Group(World):
     def _exchange(self, topic: str, message: Any) -> list[tuple[str, Any]]:
         while (messages := self._round(topic, message)) is None:
             pass
+        self._exchanges += 1
         for rank, (kind, text) in enumerate(messages):
             if kind == _STOP:
                 self._told = True
