@@ -21,7 +21,7 @@ from lean_trainer._memory.cuda import CudaMeter
 from lean_trainer._memory.host import host_memory
 from lean_trainer._memory.meter import Meter
 from lean_trainer._optim import probe
-from lean_trainer._optim.groups import parameters_of, state_tensors, step_additions
+from lean_trainer._optim.groups import departs_from_adam, parameters_of, state_tensors, step_additions
 from lean_trainer._optim.masters import SIXTEEN_BITS
 from lean_trainer._optim.scale import LossScale
 from lean_trainer._optim.team import Team, members_of
@@ -269,7 +269,9 @@ class Job:
     def optimizer_facts(self, replacement: Replacement | None = None) -> probe.OptimizerFacts:
         optimizer = self.optimizer(replacement)
         known = self._facts.get(replacement)
-        outdated = known is not None and known.additions != step_additions(optimizer)
+        outdated = known is not None and (
+            known.additions != step_additions(optimizer) or (known.plain_adam and departs_from_adam(optimizer))
+        )
         if (
             known is None
             or outdated

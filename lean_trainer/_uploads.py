@@ -27,8 +27,9 @@ def _cargo(batch: Any) -> list[Tensor]:
 def _stamp(tensor: Tensor) -> object:
     """A write through NumPy or `.data` leaves the version as it is, so some of the bytes are compared too."""
     address, size = tensor.data_ptr(), tensor.nbytes
-    content = memoryview((ctypes.c_ubyte * size).from_address(address)) if size else memoryview(b"")
-    return _torch.version(tensor), address, content[:: size // _SAMPLES | 1].tobytes()
+    readable = size and tensor.is_cpu and tensor.is_contiguous()  # `.data` may since have been assigned.
+    content = memoryview((ctypes.c_ubyte * size).from_address(address) if readable else b"")
+    return _torch.version(tensor), address, tensor.shape, content[:: size // _SAMPLES | 1].tobytes()
 
 
 def landing_bytes(batch: Any, device: torch.device, room: int) -> int:

@@ -79,6 +79,15 @@ def test_a_hook_that_assigns_a_weight_in_another_order(card, launches, strategie
 
 
 @pytest.mark.parametrize("strategies", PLACES, ids="+".join)
+def test_a_hook_that_turns_on_a_setting_which_the_kernel_lacks(card, launches, strategies):
+    def turning(model, optimizer, step):
+        optimizer.param_groups[0]["maximize"] = step >= 2
+
+    assert drift_with_hook(card, turning, strategies) < TOLERANCE["exact"]
+    assert launches
+
+
+@pytest.mark.parametrize("strategies", PLACES, ids="+".join)
 def test_a_hook_that_loads_an_earlier_state(card, launches, strategies):
     def rewinding(model, optimizer, step):
         if step == 2:

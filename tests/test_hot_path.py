@@ -25,6 +25,7 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 
 from lean_trainer import Trainer
 from lean_trainer._memory.link import Readback
+from lean_trainer._uploads import Uploads
 from lean_trainer.callbacks import Callback
 from lean_trainer.strategies import Half, Microbatch
 
@@ -185,6 +186,13 @@ def test_a_batch_that_is_fetched_early_sees_the_step_that_it_is_for(card):
     seen, trainer = [], Trainer(tower(1), optimizer=fused, fidelity="exact")
     trainer.fit(DataLoader(Noisy(), 8, collate_fn=collate))
     assert seen == [0, 1, 2, 3, 4]
+
+
+def test_a_batch_that_is_given_other_memory_after_it_was_sent_is_not_stale(card):
+    uploads, x = Uploads(card, 1 << 20), torch.ones(8)
+    uploads.send([x])
+    x.data = torch.zeros(1).expand(1 << 24)
+    assert uploads.take([x])[0] is x
 
 
 def test_a_batch_that_a_hook_refills_through_numpy_is_not_stale(card):

@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from lean_trainer import _kernels, _torch
+from lean_trainer._errors import OtherCode
 from lean_trainer._memory.host import dense_strides, pinned_like
 from lean_trainer._optim import packing, placement
+from lean_trainer._optim.groups import departs_from_adam
 from lean_trainer._optim.layout import Layout, Part
 from lean_trainer._optim.streaming import Cargo, Conveyor
 from lean_trainer._optim.updater import Factor, Updater
@@ -66,6 +68,9 @@ class FusedAdam(Updater):
         super()._reserve()
 
     def begin(self, turn: int) -> None:
+        if departs_from_adam(self._optimizer):
+            self.committed = False
+            raise OtherCode("the optimizer's settings have changed")
         self._groups = {parameter: group for group in self._optimizer.param_groups for parameter in group["params"]}
         self._stepped = []
         for parameter in self.layout.parameters:

@@ -24,6 +24,11 @@ def step_additions(optimizer: Optimizer) -> tuple[bool, bool]:
     return any(hooked), any(wrapped)
 
 
+def departs_from_adam(optimizer: Optimizer) -> bool:
+    """Whether a group has a setting that the Adam kernel lacks."""
+    return any(group["amsgrad"] or group["maximize"] or group["differentiable"] for group in optimizer.param_groups)
+
+
 def state_tensors(optimizer: Optimizer) -> Iterator[Tensor]:
     for layer in layers(optimizer):
         yield from tensors_in(layer.state)

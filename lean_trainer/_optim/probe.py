@@ -24,7 +24,7 @@ from lean_trainer._guards import named_arguments, written_tensors
 from lean_trainer._memory.host import dense_strides
 from lean_trainer._memory.storages import new_storages, tensors_in
 from lean_trainer._optim import packing
-from lean_trainer._optim.groups import layers, only, parameters_of, step_additions
+from lean_trainer._optim.groups import departs_from_adam, layers, only, parameters_of, step_additions
 from lean_trainer._optim.masters import full_dtype
 from lean_trainer._optim.team import Team
 from lean_trainer._snapshot import Snapshot
@@ -126,14 +126,13 @@ def _measure_team(team: Team, device: torch.device, sparse: Collection[Tensor]) 
 
 def _is_plain_adam(optimizer: Optimizer) -> bool:
     """Whether the update is Adam's or AdamW's formula and nothing else, on dense fp32 or 16-bit weights."""
-    groups, parameters = optimizer.param_groups, parameters_of(optimizer)
     return (
         type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
         and not any(_torch.step_additions(optimizer))
-        and not any(group["amsgrad"] or group["maximize"] or group["differentiable"] for group in groups)
+        and not departs_from_adam(optimizer)
         and all(
             type(p) is nn.Parameter and full_dtype(p.dtype) is torch.float32 and p.stride() == dense_strides(p)
-            for p in parameters
+            for p in parameters_of(optimizer)
             if p.requires_grad
         )
     )
