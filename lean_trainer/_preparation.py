@@ -5,6 +5,7 @@ from contextlib import closing, contextmanager
 
 from lean_trainer._forward import applied, working_dtypes
 from lean_trainer._job import Job
+from lean_trainer._memory import link
 from lean_trainer._optim import placement
 from lean_trainer._optim.fused import FusedAdam, kernels_work
 from lean_trainer._optim.layout import Layout
@@ -25,6 +26,8 @@ def prepared(job: Job, strategies: Iterable[Strategy], *, grain: int, trial: boo
         order = job.owned(job.update_order()) if keeping.sharded else job.update_order()
         if keeping.sharded and not trial:
             job.shed_state(optimizer)
+        aside = set(job.trainable()).difference(order) if trial and link.is_remote(job.device) else set()
+        placement.set_aside(optimizer, aside)
 
         def lay_out() -> Layout:
             return Layout(order, facts, dtypes, job.device, grain=grain, keeping=keeping)
@@ -43,7 +46,7 @@ def prepared(job: Job, strategies: Iterable[Strategy], *, grain: int, trial: boo
         with job.meter.committed():
             for parameter, state in () if trial else job.arriving_state():
                 placement.conform(state, parameter, layout, trial=False)
-        placement.place(optimizer, layout, job.device)
+        placement.place(optimizer, layout, job.device, aside)
         if trial or not (job.state.phase and job.updates):  # That would slow every turn down.
             job.meter.tidy()
         kind = Rehearsal if trial else FusedAdam if layout.fused else Lender

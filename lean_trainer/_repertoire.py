@@ -39,6 +39,11 @@ class Entry:
     def is_small(self, size: Size) -> bool:
         return 2 * size.elements <= self.planned_for.elements
 
+    def is_repaid(self, size: Size, steps: int) -> bool:
+        """Whether to try a strategy for speed that the plan has put off. That waits a while for a large batch."""
+        needed = self.plan._repaid_from
+        return needed is not None and steps >= needed * (1 + self.is_small(size))
+
     def is_outgrown_by_small(self, size: Size, weight: float) -> bool:
         """True once, when enough batches have been far smaller than the plan had to make room for."""
         before = self.small_batches
@@ -74,6 +79,9 @@ class Repertoire:
             return nearest
         self._forgone = self._stay = 0
         return possible[0]
+
+    def drop_conflicts_with(self, trait: str) -> None:
+        self.entries = [e for e in self.entries if not any(trait in s.conflicts for s in e.plan.strategies)]
 
     def put_ahead(self, entry: Entry, other: Entry) -> None:
         """Prefers a plan that was made for speed to the one that it takes batches from."""

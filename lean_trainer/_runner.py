@@ -199,6 +199,8 @@ class Runner:
 
     def _entry_for(self, batches: Sequence[Any], size: Size, need: _Need) -> Entry:
         repertoire = self._repertoire(size)
+        if self._job.sharded:
+            repertoire.drop_conflicts_with("sharded_state")
         entry = repertoire.choose(size, self.plan._layout if self.plan and link.is_remote(self._job.device) else None)
         if entry is None:
             return self._add(batches, size, need)
@@ -225,8 +227,7 @@ class Runner:
 
     def _faster_than(self, entry: Entry, repertoire: Repertoire, batches: Sequence[Any], size: Size) -> Entry:
         """A new plan, once the batches or the run's length speak for one."""
-        repaid_from = entry.plan._repaid_from if self._feed.total is None else None
-        if repaid_from is not None and repaid_from <= self._feed.served and not entry.is_small(size):
+        if self._feed.total is None and entry.is_repaid(size, self._feed.served):
             faster = self._add(batches, size, _Need("the run is long enough to try for more speed"))
             faster.failed += entry.failed
             entry.plan = replace(entry.plan, _repaid_from=None)
@@ -242,7 +243,7 @@ class Runner:
         self.close()
         self._inventory.forget_if_changed()
         _log.debug("planning: %s", need.reason)
-        if self._job.findings.uneven and self._shapes:
+        if self._job.findings.uneven and self._shapes and not self._job.findings.compiled:
             fixed = frozenset.intersection(*(frozenset(chain(*shapes)) for shapes in self._shapes))
             self._job.findings.lengths = frozenset(chain(*size.shapes.values())) - fixed
         plan = self._planner.plan(batches, Wishes(need.preferred, need.leaner, self._feed.steps_to_come()))

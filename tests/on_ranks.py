@@ -1,6 +1,8 @@
 """What each process of test_ranks.py runs: `on_ranks.py FOLDER SCENARIO...`. Every rank checks its own model."""
 
 import copy
+import dataclasses
+import gc
 import json
 import os
 import signal
@@ -14,6 +16,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from safetensors.torch import load_file
 from support import (
     Fault,
     Language,
@@ -192,6 +195,22 @@ class Stream(IterableDataset):
         return len(self.numbers)
 
 
+@dataclasses.dataclass
+class Table:
+    numbers: torch.Tensor
+    seed: int
+    handle: object = dataclasses.field(init=False)
+
+    def __post_init__(self):
+        self.noise = torch.full((3,), self.seed)
+
+    def __getitem__(self, index):
+        return [self.numbers[index]]
+
+    def __len__(self):
+        return len(self.numbers)
+
+
 def each_sample_counts_once():
     def dealt_numbers(loader):
         share = dealt(loader, world_on(torch.device("cpu"), even_alone=True))
@@ -209,6 +228,9 @@ def each_sample_counts_once():
         records = [{"text": str(number)} for number in mine]
         own_numbers = DataLoader(records, 2, collate_fn=lambda rows: [torch.tensor([int(row["text"]) for row in rows])])
         assert dealt_numbers(own_numbers) == [*range(14)]
+        assert dealt_numbers(DataLoader(Table(torch.arange(14), RANK), 2)) == [*range(14)]
+    with pytest.warns(UserWarning, match="hold different tensors"):
+        assert dealt_numbers(DataLoader(Table(torch.tensor(mine), RANK), 2)) == [*range(14)]
     with pytest.warns(UserWarning, match="begin with different batches"):
         assert dealt_numbers(DataLoader(Stream(mine), 2)) == [*range(14)]
     with pytest.warns(UserWarning, match="some of the same"):
@@ -260,6 +282,32 @@ def eleven_bytes_a_parameter():
 def one_plan_for_different_budgets():
     _, result = check(tower(4), classes(400), budget=400_000 if RANK else None)
     assert len(names(result)) > 1
+
+
+def sharded_state_stays_sharded_when_the_batches_shrink_again():
+    batches = [values(rows, 512, 1)[0] for rows in [8] * 2 + [2400] + [8] * 6]
+    options = {"optimizer": adamw, "tolerance": 2e-3, "exclude": ["microbatch"]}
+    assert "ddp" in names(check(flat(512, 4), batches[:2], budget=20_000_000, **options)[1])
+    assert "ddp" not in names(check(flat(512, 4), batches, budget=20_000_000, **options)[1])
+
+
+def sharded_weights_that_the_host_cannot_hold_are_refused():
+    gc.collect()
+    options = {"optimizer": sgd, "accumulate": 16, "strategies": ["shard_weights"], "fidelity": "exact"}
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(BudgetError, match=r"whatever the budget.\s+Offloading"):
+        patch.setattr("lean_trainer._memory.host.host_memory", lambda: (10**10 * (RANK == 0), 10**10))
+        patch.setattr("lean_trainer._memory.host.locked_bytes", lambda: 0)  # Those of earlier scenarios.
+        Trainer(flat(256, 8), "100MB", **options).fit(values(4, 256, 16))
+
+
+def a_second_trainer_saves_where_rank_0_has_saved_alone():
+    for everyone in (False, True):
+        trainer = Trainer(tower(1), quiet=True)
+        trainer.fit(own(classes(8)))
+        time.sleep(0.5 * (everyone and RANK == 0))
+        if everyone or RANK == 0:
+            trainer.save(FOLDER / "twice")
+    assert torch.equal(load_file(FOLDER / "twice" / "model.safetensors")["0.weight"], trainer.model[0].weight.cpu())
 
 
 def out_of_memory_on_one_rank():

@@ -33,7 +33,12 @@ def test_accelerate_launches_them_too_and_a_cards_strategies_compose(tmp_path):
         free_port(),
     ]
     launcher = ["-m", "accelerate.commands.launch", *options]
-    launch([launcher], 2, tmp_path, "with_other_strategies", "checkpoints_in_shards", PRETEND_CARD="1")
+    saving = ["checkpoints_in_shards", "a_second_trainer_saves_where_rank_0_has_saved_alone"]
+    sharding = [
+        "sharded_state_stays_sharded_when_the_batches_shrink_again",
+        "sharded_weights_that_the_host_cannot_hold_are_refused",
+    ]
+    launch([launcher], 2, tmp_path, "with_other_strategies", *saving, *sharding, PRETEND_CARD="1")
 
 
 def test_a_checkpoint_of_two_nodes_resumes_on_four_ranks_and_on_one(tmp_path):

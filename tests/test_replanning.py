@@ -34,14 +34,15 @@ def test_a_rare_large_batch_leaves_the_faster_plan_to_the_rest():
 
 
 @pytest.mark.usefixtures("pretend_card")
-def test_a_stream_gets_a_strategy_for_speed_once_it_has_lasted_and_at_a_batch_of_its_usual_size(monkeypatch, capsys):
+@pytest.mark.parametrize(("rows", "step"), [([16] * 4 + [2] * 2 + [16] * 3, 7), ([32] + [16] * 11, 10)])
+def test_a_stream_gets_a_strategy_for_speed_once_it_has_lasted(monkeypatch, capsys, rows, step):
     times = {"": 1.0, "replayed": 0.5}
     monkeypatch.setattr("lean_trainer._planning.race.time_trial", lambda job, found, batch: times[found.basis.mode])
     monkeypatch.setattr("lean_trainer._costs.cost.Cost._seconds", lambda cost: times[cost._basis.mode])
     monkeypatch.setattr("lean_trainer.strategies.cuda_graph.CudaGraph._could_help", lambda self, cost: True)
     monkeypatch.setattr("lean_trainer.strategies.cuda_graph.CudaGraph._setup_seconds", lambda self, basis: 1.0)
-    batches = [*classes(16, 4), *classes(2, 2), *classes(16, 3)]
+    batches = [classes(count, 1)[0] for count in rows]
     result = Trainer(tower(3), optimizer=adamw, exclude=["half", "autocast", "compile"]).fit(iter(batches))
     assert [strategy.name for strategy in result.plan.strategies] == ["cuda_graph"]
     news = [line for line in capsys.readouterr().out.splitlines() if line.startswith("New plan")]
-    assert news == ["New plan at step 7: the run is long enough to try for more speed."]
+    assert news == [f"New plan at step {step}: the run is long enough to try for more speed."]

@@ -1,5 +1,6 @@
 """Moves an optimizer's state to where a plan wants it, in the format it wants, and off the card between fits."""
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -70,7 +71,14 @@ def _reform(state: dict[str, Any], parameter: Tensor) -> None:
             state[packing.scales_key(key)] = scales
 
 
-def place(optimizer: Optimizer, layout: Layout, device: torch.device) -> None:
+def set_aside(optimizer: Optimizer, parameters: Collection[Tensor]) -> None:
+    """Takes their state off the card for a trial of a plan that would drop it."""
+    for parameter in parameters:
+        state = optimizer.state.get(parameter, {})
+        state.update({key: pinned(value) for key, value in state.items() if is_movable(value, parameter)})
+
+
+def place(optimizer: Optimizer, layout: Layout, device: torch.device, aside: Collection[Tensor]) -> None:
     """Brings all other state to the device, and widens what was made for 16-bit weights."""
     for layer in layers(optimizer):
         for group in layer.param_groups:
@@ -78,7 +86,7 @@ def place(optimizer: Optimizer, layout: Layout, device: torch.device) -> None:
             counts_on_host = not (group.get("fused") or group.get("capturable"))
             for parameter in group["params"]:
                 state = layer.state.get(parameter, {})
-                absent = parameter in layout.offloaded or _is_misformed(state, parameter, layout)
+                absent = parameter in layout.offloaded or parameter in aside or _is_misformed(state, parameter, layout)
                 for key, value in state.items():
                     stays = (key in ("step", "mu_product") and counts_on_host) or (
                         absent and is_movable(value, parameter)

@@ -83,7 +83,10 @@ def refusal(attempt: Attempt, another: Another, level: str, fidelity: str) -> Bu
     else:
         if attempt.leanest(level, untried=False, any_host=True) is None:  # Not even a profile fits the card's budget.
             _profile_on_host(catalogue, level)
-        minimum = estimated_minimum(attempt, level) or 2 * job.weights.bytes_as_arrived() + job.meter.budget
+        estimate = estimated_minimum(attempt, level)
+        if estimate is None and (lack := _lack_of_host_memory(attempt, level)):
+            return BudgetError(f"No plan fits, whatever the budget.\n{lack[0]}", job.meter.budget)
+        minimum = estimate or 2 * job.weights.bytes_as_arrived() + job.meter.budget
     lines = [
         f"No plan fits the budget of {format_bytes(job.meter.budget)} at fidelity={fidelity!r}. "
         f"The smallest budget that works is {format_bytes(minimum, round_up=True)} ({minimum} bytes). "
