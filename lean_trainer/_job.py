@@ -150,7 +150,8 @@ class Job:
     def _meter(self, device: torch.device, budget: int | None) -> Meter:
         if device.type == "cuda":
             return CudaMeter(budget, self.held, device)
-        return CpuMeter(host_memory()[0] if budget is None else budget, self.held, self._beside)
+        share = host_memory()[0] // self.world.neighbours
+        return CpuMeter(share if budget is None else budget, self.held, self._beside)
 
     @contextmanager
     def on_host(self, wanted: bool) -> Iterator[None]:
