@@ -6,6 +6,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -13,6 +14,13 @@ from torch.utils.data import DataLoader
 from lean_trainer import _dice, _torch
 from lean_trainer._job import Job
 from lean_trainer._ranks.dealing import dealt, length_of, own_sampler
+
+
+@dataclass(frozen=True)
+class Unfetched:
+    """A batch for `plan` that is made under the meter, as a run's would be."""
+
+    fetch: Callable[[], Any]
 
 
 class Feed:

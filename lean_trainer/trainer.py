@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from lean_trainer import _arguments, _batches, _checks
 from lean_trainer._cutter import Cutter
 from lean_trainer._evaluation.evaluator import Evaluator
-from lean_trainer._feed import Feed
+from lean_trainer._feed import Feed, Unfetched
 from lean_trainer._hooks import Hooks, overrides
 from lean_trainer._interrupts import Interrupts
 from lean_trainer._job import Job
@@ -335,10 +335,14 @@ class Trainer:
     def __planned(self, batch: Any, wishes: Wishes) -> Iterator[dict[str | None, Plan]]:
         job = self.__job
         self.__hooks.connect(job)
-        with job.world.together(), session(job, training=False), self.__objective.for_now(batch):
-            initialise_lazy_layers(job, batch)
-            with job.reserving(sum(callback._bytes_to_come(job) for callback in self.__hooks.callbacks)):
-                yield self.__planners.plan([batch], wishes)
+        with job.world.together(), session(job, training=False):
+            if isinstance(batch, Unfetched):
+                with job.meter.watch(enforce=False):
+                    batch = batch.fetch()
+            with self.__objective.for_now(batch):
+                initialise_lazy_layers(job, batch)
+                with job.reserving(sum(callback._bytes_to_come(job) for callback in self.__hooks.callbacks)):
+                    yield self.__planners.plan([batch], wishes)
 
     @contextmanager
     def __running(self, run: Run) -> Iterator[None]:

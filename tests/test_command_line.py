@@ -170,10 +170,18 @@ def test_plan_prints_the_plan_and_the_report_and_trains_nothing(command):
     assert not Path("my run").exists() and not Path("out").exists()
 
 
-def test_a_budget_that_is_too_small_names_one_that_works(command):
-    message = command.error("run", "r.yaml", "budget=2kB", "model.width=64", "fidelity=exact")
+@pytest.mark.parametrize("verb", ["run", "plan"])
+def test_a_budget_that_is_too_small_names_one_that_works(command, verb):
+    message = command.error(verb, "r.yaml", "data.batch_size=24", "budget=2kB", "model.width=64", "fidelity=exact")
     assert "r.yaml, on the command line: budget: No plan fits" in message
-    command("run", "r.yaml", re.search(r"add (budget=\S+)", message)[1], "model.width=64", "fidelity=exact")
+    command(
+        "run",
+        "r.yaml",
+        re.search(r"add (budget=\S+)", message)[1],
+        "data.batch_size=24",
+        "model.width=64",
+        "fidelity=exact",
+    )
 
 
 FAULTS = {

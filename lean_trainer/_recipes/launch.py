@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from lean_trainer._feed import Unfetched
 from lean_trainer._memory.sizes import format_bytes, parse_budget
 from lean_trainer._recipes.blame import blaming
 from lean_trainer._recipes.errors import shown
@@ -144,14 +145,19 @@ class Launch:
     def plan(self, html: Path | None = None, *, prices: bool = False) -> None:
         self._prepare(html)
         with blaming(self._recipe):
-            batch = next(iter(self._loader), None)
-            if batch is None:
-                raise self._recipe.error((self._data_key,), "The loader is empty. Check the data set.")
+            overridden = type(self.trainer).plan is not Trainer.plan
+            batch = self._first_batch() if overridden else Unfetched(self._first_batch)
             plan = self.trainer.plan(batch, steps=self._length(), prices=prices)
             if self.trainer.rank == 0:
                 print(plan, plan.memory, sep="\n\n")
             if html:
                 self._write_page(plan.memory, html)
+
+    def _first_batch(self) -> Any:
+        batch = next(iter(self._loader), None)
+        if batch is None:
+            raise self._recipe.error((self._data_key,), "The loader is empty. Check the data set.")
+        return batch
 
     def _length(self) -> int | None:
         """The run's updates, which decide whether compiling would repay its time."""
