@@ -12,7 +12,7 @@ from lean_trainer._memory.storages import aligned_bytes
 
 #: A smaller batch arrives at once anyway, and a larger share of the budget is better spent on activations.
 _SMALLEST, _LARGEST_SHARE = 1 << 20, 0.04
-_SAMPLES = 256
+_SAMPLES = 1024
 
 
 def _cargo(batch: Any) -> list[Tensor]:
