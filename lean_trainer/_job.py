@@ -150,8 +150,8 @@ class Job:
     def _meter(self, device: torch.device, budget: int | None) -> Meter:
         if device.type == "cuda":
             return CudaMeter(budget, self.held, device)
-        share = host_memory()[0] // self.world.neighbours
-        return CpuMeter(share if budget is None else budget, self.held, self._beside)
+        budget = host_memory()[0] // self.world.neighbours if budget is None else budget
+        return CpuMeter(budget, self.held, self._beside)
 
     @contextmanager
     def on_host(self, wanted: bool) -> Iterator[None]:

@@ -152,9 +152,10 @@ def _is_divided(loader: DataLoader[Any], order: Any, world: World) -> bool:
     data, indices = loader.dataset, _indices(loader)
     chosen = None if indices is None else torch.as_tensor(indices).unique()
     samples = length_of(order if loader.batch_size is None else loader.sampler)
-    marks = world.gather("the data", (length_of(data), samples, _digest(_contents(data)), _digest(chosen)))
+    mark = length_of(data), samples, _digest(_contents(data)), _digest(chosen)
+    marks, tables = zip(*world.gather("the data", (mark, _digest(_tables(data)))), strict=True)
     if len(set(marks)) == 1:
-        differ = len(set(world.gather("the data set's tables", _digest(_tables(data))))) > 1
+        differ = len(set(tables)) > 1
         if differ:  # That may also be a cache, or noise.
             warnings.warn(f"The ranks' data sets hold different tensors or arrays. {_REMEDY}", stacklevel=2)
         return differ

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from lean_trainer._feed import Unfetched
+from lean_trainer._hooks import overrides
 from lean_trainer._memory.sizes import format_bytes, parse_budget
 from lean_trainer._recipes.blame import blaming
 from lean_trainer._recipes.errors import shown
@@ -145,8 +146,9 @@ class Launch:
     def plan(self, html: Path | None = None, *, prices: bool = False) -> None:
         self._prepare(html)
         with blaming(self._recipe):
-            overridden = type(self.trainer).plan is not Trainer.plan
-            batch = self._first_batch() if overridden else Unfetched(self._first_batch)
+            # Only the CPU's budget counts what the loader makes.
+            metered = self.trainer.device.type == "cpu" and not overrides(self.trainer, Trainer, "plan")
+            batch = Unfetched(self._first_batch) if metered else self._first_batch()
             plan = self.trainer.plan(batch, steps=self._length(), prices=prices)
             if self.trainer.rank == 0:
                 print(plan, plan.memory, sep="\n\n")
