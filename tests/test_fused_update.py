@@ -69,6 +69,13 @@ def test_the_same_training(card, launches, strategies):
     assert launches
 
 
+@pytest.mark.parametrize("card", ["pretend"], indirect=True)
+@pytest.mark.parametrize("strategies", [["autocast"], []], ids=["autocast", "exact"])
+def test_with_room_to_spare_large_weights_get_the_kernel_only_in_16_bit_arithmetic(card, launches, strategies):
+    compare_on(card, flat(768, 3), values(4, 768), strategies, fidelity="standard" if strategies else "exact")
+    assert bool(launches) == bool(strategies)
+
+
 @pytest.mark.parametrize("strategies", PLACES, ids="+".join)
 def test_a_hook_that_assigns_a_weight_in_another_order(card, launches, strategies):
     def transposing(model, optimizer, step):
