@@ -8,7 +8,7 @@ import pytest
 
 with mock.patch.object(sys, "path", [str(Path(__file__).parents[1] / "examples" / "benchmarks"), *sys.path]):
     import results
-    from rows import DEFAULT_ROWS, RUNNERS, Row, configurations
+    from rows import DEFAULT_ROWS, RUNNERS, Row, configurations, swept
     from table import tables
 
 TIMES = "\N{MULTIPLICATION SIGN}"
@@ -52,6 +52,17 @@ def test_rows_share_what_does_not_differ_and_plain_runs_first():
     runners = [runner for runner, _ in configurations(rows, RUNNERS[::-1])]
     assert runners == ["plain", "lean", "hand", "transformers", "lean", "hand", "lean"]
     assert len(configurations([Row.parse(text) for text in DEFAULT_ROWS], ["lean"])) == len(DEFAULT_ROWS)
+
+
+def test_a_sweep_sets_other_plans_beside_each_default_row():
+    for row in map(Row.parse, DEFAULT_ROWS):
+        first, *others = swept([row])
+        assert first == row
+        assert {other.unpicked for other in others if other.options} == {row}
+    assert swept([Row("mlp")]) == [Row("mlp")]
+    chosen, other = record("lean", "t5:12GB", 0.2, **PLAN), record("lean", "t5:12GB:standard:+half", 0.25, **PLAN)
+    assert "250 ms in 10.00 GB: 0.80 of the chosen plan's speed" in tables([results.against_chosen(other, chosen)])
+    assert results.against_chosen(other, record("lean", "t5:12GB", error="BudgetError")) == other
 
 
 def test_the_latest_record_wins_and_a_ratio_keeps_its_own_plain_loop(tmp_path):

@@ -34,6 +34,13 @@ def compared(record: Record, plain: Record | None) -> Record:
     return record | {"speed": speed, "plain_seconds": plain["seconds"]}
 
 
+def against_chosen(record: Record, chosen: Record | None) -> Record:
+    """The same for a plan with picks, and the one that the planner chose alone."""
+    if chosen is None or "seconds" not in chosen or "seconds" not in record:
+        return record
+    return record | {"against_chosen": chosen["seconds"] / record["seconds"]}
+
+
 def over_budget(record: Record) -> bool:
     budget = Row.parse(record["row"]).bytes
     return budget is not None and record.get("peak_bytes", 0) > budget

@@ -18,6 +18,32 @@ DEFAULT_ROWS = (
     "mlp:4.5GB:compressed",
     "uneven:10GB",
 )
+_FUSED = "+half,+chunked_loss,+compile"
+#: For each row, the picks that its own plan is compared with.
+_OTHER_PLANS = {
+    "llama:12GB": (f"{_FUSED},+microbatch", f"{_FUSED},+offload_activations"),
+    "llama:12GB:compressed": (f"{_FUSED},+state_8bit,-offload_optimizer",),
+    "llama:24GB": (
+        f"{_FUSED},-offload_optimizer",
+        f"{_FUSED},+step_in_backward,+offload_optimizer",
+        f"{_FUSED},+microbatch",
+    ),
+    "llama:4GB": ("-offload_activations",),
+    "t5:12GB": ("+half,+compile,-cuda_graph", "+half,+compile,+cuda_graph,-checkpointing", "+compile,-half,-autocast"),
+    "gpt2:12GB": (
+        f"{_FUSED},-step_in_backward,-offload_optimizer,-microbatch",
+        f"{_FUSED},+step_in_backward,+offload_optimizer",
+        f"{_FUSED},+microbatch,+cuda_graph,-checkpointing",
+        "+autocast,+chunked_loss,+compile",
+    ),
+    "resnet:7GB": (
+        "+half,+channels_last,+compile,+cuda_graph",
+        "+half,+channels_last,+cuda_graph,-compile",
+        "+autocast,+channels_last,-cuda_graph,-compile",
+    ),
+    "mlp:4.5GB:compressed": ("+cuda_graph", "+offload_optimizer", "-step_in_backward"),
+    "uneven:10GB": (f"{_FUSED},+offload_optimizer", f"{_FUSED},+microbatch"),
+}
 
 
 @dataclass(frozen=True)
@@ -54,17 +80,27 @@ class Row:
     def options(self) -> str:
         return ",".join([*(f"+{name}" for name in self.strategies), *(f"-{name}" for name in self.exclude)])
 
+    @property
+    def unpicked(self) -> "Row":
+        return Row(self.workload, self.budget, self.fidelity)
+
     def seen_by(self, runner: str) -> "Row":
         """Without what that runner ignores, so that rows which differ only there share one measurement."""
         return {
             "plain": Row(self.workload),
             "transformers": Row(self.workload, self.budget),
-            "hand": Row(self.workload, self.budget, self.fidelity),
+            "hand": self.unpicked,
             "lean": self,
         }[runner]
 
     def __str__(self) -> str:
         return ":".join(filter(None, [self.workload, self.budget, self.fidelity, self.options]))
+
+
+def swept(rows: list[Row]) -> list[Row]:
+    """Each row, followed by its other plans."""
+    others = {Row.parse(text): picks for text, picks in _OTHER_PLANS.items()}
+    return [each for row in rows for each in (row, *(Row.parse(f"{row}:{picks}") for picks in others.get(row, ())))]
 
 
 def configurations(rows: list[Row], runners: list[str]) -> list[tuple[str, Row]]:

@@ -3,6 +3,7 @@
 python examples/benchmarks/speed.py                  # the rows that the docs quote
 python examples/benchmarks/speed.py llama:24GB mlp:free:exact --runners plain,lean
 python examples/benchmarks/speed.py llama:12GB:standard:+half,+checkpointing,-compile
+python examples/benchmarks/speed.py gpt2:12GB --sweep --runners lean
 """
 
 import argparse
@@ -16,7 +17,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
 import results
 from results import Record
-from rows import DEFAULT_ROWS, FORM, RUNNERS, Row, configurations
+from rows import DEFAULT_ROWS, FORM, RUNNERS, Row, configurations, swept
 from table import tables
 
 
@@ -24,6 +25,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("rows", nargs="*", default=DEFAULT_ROWS, metavar="ROW", help=FORM)
     parser.add_argument("--runners", default=",".join(RUNNERS), help="a subset of %(default)s")
+    parser.add_argument("--sweep", action="store_true", help="also time other plans for the default rows")
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"), help="results here are added to")
     parser.add_argument("--merge", type=Path, nargs="+", default=[], metavar="JSON", help="results from elsewhere")
     parser.add_argument("--timeout", type=float, default=240, help="seconds for each configuration")
@@ -40,6 +42,8 @@ def parse_arguments() -> argparse.Namespace:
         arguments.rows = [Row.parse(text) for text in arguments.rows]
     except ValueError as error:
         parser.error(str(error))
+    if arguments.sweep:
+        arguments.rows = swept(arguments.rows)
     return arguments
 
 
@@ -59,7 +63,7 @@ def measurements(arguments: argparse.Namespace) -> Iterator[Record]:
     print(f"Imports took {imported - start:.0f} s, and models {time.monotonic() - imported:.0f} s.")
     machine = find_machine()
     options = {"verbose": arguments.verbose, "profile_to": arguments.out / "profile.txt" if arguments.profile else None}
-    plains: dict[str, Record] = {}
+    measured: dict[tuple[str, Row], Record] = {}
     for runner, row in configurations(arguments.rows, arguments.runners):
         print(f"\n--- {runner} {row}")
         start, work = time.monotonic(), functools.partial(measure, runner, row, **options)
@@ -71,9 +75,10 @@ def measurements(arguments: argparse.Namespace) -> Iterator[Record]:
             print("Once more without the cap, to show by how much it misses the budget.")
             report = Child(functools.partial(work, capped=False), arguments.timeout).finish()
         record = {"runner": runner, "row": str(row), "time": time.time(), "machine": machine} | report
-        if runner == "plain":
-            plains[row.workload] = record
-        record = results.compared(record, plains.get(row.workload))
+        measured[runner, row] = record
+        record = results.compared(record, measured.get(("plain", row.seen_by("plain"))))
+        if row.options:
+            record = results.against_chosen(record, measured.get((runner, row.unpicked)))
         figures = [f"{key} {record[key]:.4g}" for key in ("seconds", "speed", "peak_bytes", "loss") if key in record]
         summary = record.get("error") or record.get("outcome") or ", ".join(figures)
         print(f"After {time.monotonic() - start:.0f} s: {summary[:300]}")

@@ -56,6 +56,8 @@ def _cell(record: Record) -> str:
         size, full = record["batch_size"], record["full_batch_size"]
         batch = f"batch of {size}" if size == full else f"batch cut from {full} to {size}"
         return f"{speed} in {peak}: {batch}, {record['samples_per_second']:,.1f} samples/s"
+    if "against_chosen" in record:
+        return f"{speed} in {peak}: {record['against_chosen']:.2f} of the chosen plan's speed"
     return f"{speed} in {peak}" + (f": {record['recipe']}" if "recipe" in record else "")
 
 
