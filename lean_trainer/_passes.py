@@ -1,5 +1,7 @@
 """The forward and backward passes of one update: each batch, in its pieces, weighted as one."""
 
+import math
+import time
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -37,11 +39,16 @@ class Passes:
         self.audit: Audit | None = None
         #: A trial needs only the first few pieces of a batch to reach its peak.
         self.most_pieces: int | None = None
+        #: The least time that the host has taken to queue a forward pass.
+        self.quickest_forward = math.inf
         self._job, self._setup, self._layout, self._inventory = job, setup, layout, inventory
 
     def loss(self, batch: Any, *, first_piece: bool = False) -> Loss:
+        start = time.perf_counter()
         with self.audit.watching(self._nodes_made, operators=first_piece) if self.audit else nullcontext():
-            return self.forward(batch)
+            loss = self.forward(batch)
+        self.quickest_forward = min(self.quickest_forward, time.perf_counter() - start)
+        return loss
 
     def _nodes_made(self) -> int:
         """A region that is compiled anew runs other code, so that counts as a node."""

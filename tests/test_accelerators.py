@@ -279,6 +279,36 @@ def test_compiled_code_that_loses_alone_is_tried_again_in_a_graph(card, quick_co
     assert "passed over compile" not in str(plan)
 
 
+@pytest.mark.parametrize("named", [[], ["compile"]])
+@pytest.mark.parametrize(("steps", "ends_in_pieces"), [(1_000, True), (1_000_000, False)])
+def test_a_long_run_compiles_again_when_compiled_pieces_turn_out_slow(
+    pretend_card, monkeypatch, named, steps, ends_in_pieces
+):
+    pieces = [0.1]
+
+    def seconds(cost):
+        return 1.0 if not cost._basis.mode else pieces[0] if cost._piece_rows else 0.5
+
+    def time_trial(job, candidate, batch):
+        if candidate.basis.mode:
+            pieces[0] = 0.8
+        return seconds(candidate.cost)
+
+    def compiles_for_a_minute(job, step, batches):
+        job.findings.timings.compiling += 60
+
+    monkeypatch.setattr(_torch, "inductor", lambda graph, inputs, options: _torch.unfused(graph, inputs))
+    monkeypatch.setattr(_kernels, "has_compiler", lambda device: True)
+    monkeypatch.setattr("lean_trainer._planning.race.time_trial", time_trial)
+    monkeypatch.setattr("lean_trainer._planning.trials._warm_up", compiles_for_a_minute)
+    monkeypatch.setattr("lean_trainer.strategies.compile.Compile._setup_seconds", lambda self, basis: 60)
+    monkeypatch.setattr("lean_trainer._costs.cost.Cost._seconds", seconds)
+    trainer = Trainer(tower(8, 64), "8MB", strategies=named, exclude=["half", "autocast", "cuda_graph"])
+    names = {strategy.name for strategy in trainer.plan(classes(1024)[0], steps=steps).strategies}
+    assert "compile" in names
+    assert ("microbatch" in names) == ends_in_pieces
+
+
 def test_a_named_graph_that_does_not_fit_is_dropped(pretend_card, monkeypatch):
     def no_room(body, device, pool):
         raise torch.OutOfMemoryError("no room for a pool")

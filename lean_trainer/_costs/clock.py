@@ -16,12 +16,13 @@ _UNTIMED = 1.3
 
 
 class Times(NamedTuple):
-    """Of one pass that starts on an idle device: its two halves, and the work of each side."""
+    """Of one pass that starts on an idle device: its two halves, the work of each side, and the host's first half."""
 
     forward: float
     backward: float
     host: float
     device: float
+    host_forward: float
 
 
 class Clock:
@@ -38,8 +39,11 @@ class Clock:
     @property
     def pace(self) -> tuple[float, float]:
         """The host's and the device's. Until this mode has been timed, the plain one's is the best guess."""
-        paces = self._timings.paces
-        return paces.get(self._mode, paces.get("", (1.0, 1.0)))
+        return self._timings.paces.get(self._mode, self.eager_pace)
+
+    @property
+    def eager_pace(self) -> tuple[float, float]:
+        return self._timings.paces.get("", (1.0, 1.0))
 
     def times(self, blocks: tuple[Block, ...], share: float, pace: tuple[float, float] | None = None) -> Times:
         if self._revision != self._timings.revision:
@@ -65,4 +69,4 @@ class Clock:
         # An operator starts when the host has launched it and the one before it has ended.
         waited = np.maximum.accumulate(host - device + busy) if self._machine.asynchronous else host
         ends = device + waited
-        return Times(float(ends[turn]), float(ends[-1] - ends[turn]), float(host[-1]), float(device[-1]))
+        return Times(*map(float, (ends[turn], ends[-1] - ends[turn], host[-1], device[-1], host[turn])))

@@ -146,13 +146,15 @@ class Cost:
         """The arguments describe a trial, which runs a few passes and no update."""
         basis, update, machine = self._basis, self._update(), self._basis.machine
         times, passes = self._times(pace), passes or self._passes()
-        pace = pace or self._timed_basis().clock.pace
         copied = update.away + self._parked_bytes()
         stalls = self._parked and self._parking().exposed / machine.one_way
-        times = Times(times.forward + stalls, times.backward + stalls, times.host, times.device + 2 * stalls)
+        times = times._replace(
+            forward=times.forward + stalls, backward=times.backward + stalls, device=times.device + 2 * stalls
+        )
         forward = _together(times.forward, copied / machine.one_way)
         backward = _together(times.backward, copied / machine.one_way)
-        host, device = update.host_seconds * pace[0] * updating, update.device_seconds * updating
+        host, device = update.host_seconds + update.hook_seconds * self._in_backward, update.device_seconds * updating
+        host *= basis.clock.eager_pace[0] * updating  # The update is never compiled or replayed.
         streamed = (update.streamed + update.away_trained) * updating
         if self._in_backward:
             last = update.streamed_last * updating

@@ -9,7 +9,7 @@ from lean_trainer._costs.trace import NEVER, Call, Save, Trace
 #: The share of light operators' traffic, and of their launches, that fusing leaves.
 _TRAFFIC, _LAUNCHES = 0.25, 0.4
 #: Entering a region's forward or backward takes the host about as long as this many operators.
-_ENTRY_LAUNCHES = 18
+_ENTRY_LAUNCHES = 30
 #: A region's input and output, and their gradients, are each copied twice. Copies run nearer the peak rate than most.
 _DOCK_TRAFFIC = 13
 
@@ -34,7 +34,7 @@ def fused(trace: Trace, calls: Sequence[Call]) -> Trace:
         for ticks in filter(None, (forward, backward)):
             for tick in ticks:
                 op = ops[tick]
-                if not op.heavy:
+                if not op.heavy and (op.scaled_bytes or not op.cast):  # A weight's cast has nothing to fuse with.
                     traffic = int(op.fixed_bytes * _TRAFFIC), int(op.scaled_bytes * _TRAFFIC)
                     launches = _LAUNCHES * (op.kind is not None) + _ENTRY_LAUNCHES * (tick == ticks.start)
                     ops[tick] = replace(

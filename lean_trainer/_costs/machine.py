@@ -75,16 +75,16 @@ def _measure(device: torch.device) -> Machine:
     return Machine(
         {bits: _coarse(rate) for bits, rate in flops.items()},
         bandwidth=_coarse(2 * block.nbytes / _seconds(block.view(torch.int32).neg_, 10)),
-        launch=_coarse(_LAUNCH_FACTOR * _seconds(lambda: one + one, 100)),
+        launch=_coarse(_LAUNCH_FACTOR * _seconds(lambda: one + one, 50, rounds=40)),
         link=carry(2),
         one_way=carry(1),
         asynchronous=True,
     )
 
 
-def _seconds(work: Callable[[], object], repeats: int) -> float:
+def _seconds(work: Callable[[], object], repeats: int, rounds: int = 4) -> float:
     best = math.inf
-    for _ in range(4):
+    for _ in range(rounds):
         torch.cuda.synchronize()
         start = time.perf_counter()
         for _ in range(repeats):

@@ -9,8 +9,8 @@ from lean_trainer._optim.layout import Layout
 # For each element, and for each tensor: widening a 16-bit weight and narrowing it again, and the same for state.
 _WIDENING_TRAFFIC, _WIDENING_LAUNCHES = 60, 16
 _PACKING_TRAFFIC, _PACKING_LAUNCHES = 150, 40
-# The host's time for a part's kernel, for a bucket's copies and for a call of the optimizer, in operators.
-_KERNEL_LAUNCHES, _STREAMING_LAUNCHES, _OPTIMIZER_CALL_LAUNCHES = 4, 14, 25
+# The host's time for a part's kernel, a bucket's copies, a call of the optimizer and a gradient's hook, in operators.
+_KERNEL_LAUNCHES, _STREAMING_LAUNCHES, _OPTIMIZER_CALL_LAUNCHES, _HOOK_LAUNCHES = 3, 12, 25, 2
 #: The kernel's logarithms make packed state cost about as much as this many more bytes.
 _KERNEL_PACKING_TRAFFIC = 8
 
@@ -37,6 +37,8 @@ class Update:
     in_backward: int
     host_seconds: float
     device_seconds: float
+    #: What the host takes in addition inside backward.
+    hook_seconds: float
 
     @classmethod
     def of(cls, layout: Layout, machine: Machine) -> "Update":
@@ -73,4 +75,5 @@ class Update:
             int(inside) + layout.lag_bytes,
             launches * machine.launch,
             traffic / machine.bandwidth,
+            _HOOK_LAUNCHES * len(layout.parameters) * machine.launch * machine.asynchronous,
         )

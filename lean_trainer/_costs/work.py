@@ -15,6 +15,10 @@ def is_heavy(op: Any) -> bool:
     return _torch.op_packet(op) in flop_registry
 
 
+def is_cast(op: Any) -> bool:
+    return _torch.op_name(op) == "_to_copy"
+
+
 def flops_of(op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> float:
     name = _torch.op_name(op)
     if name.startswith("_scaled_dot_product"):  # torch's formula refuses grouped heads.

@@ -34,8 +34,12 @@ class Race:
     _reserves: list[str] = field(default_factory=list)
 
     def run(self, attempt: Attempt, tried: Tried, level: str, room: int, steps: int) -> Tried:
-        self.postponed, self.repaid_from, self.seconds, self._reserves = {}, None, 0.0, []
-        best = _heats(attempt, tried, level, room)
+        self.postponed, self.repaid_from, self._reserves = {}, None, []
+        timings = attempt.job.findings.timings
+        compiled = timings.compiling
+        again = bool(attempt.compiled_for) and _repays_compiling(steps * tried.candidate.seconds, compiled)
+        best = _heats(attempt, tried, level, room, compile_again=again)
+        self.seconds = timings.compiling - compiled
         for strategy in attempt.catalogue.accelerators(level):
             if strategy.name not in self.verdicts:
                 start = time.perf_counter()
@@ -59,11 +63,8 @@ class Race:
             if self._is_worth_trying(attempt, best, strategy, level, room, steps):
                 setup, compiled = strategy._setup_seconds(best.candidate.basis), len(attempt.compiled_for)
                 found = attempt.fastest(level, room, best.score * (1 + strategy._hope))
-                # Only compiled code can show its host time, and that may speak for other pieces.
-                again = (1 - _PROMISING) * steps * best.seconds > _REPAID * setup
-                attempt.most_compilations += again and len(attempt.compiled_for) > compiled
-                rival = found and _heats(attempt, found, level, room)
-                attempt.most_compilations = max(1, len(attempt.compiled_for))
+                again = len(attempt.compiled_for) > compiled and _repays_compiling(steps * best.seconds, setup)
+                rival = found and _heats(attempt, found, level, room, compile_again=again)
                 if rival and rival.seconds and rival.score < _FASTER * best.score:
                     self.verdicts = {key: why for key, why in self.verdicts.items() if key not in catalogue.added}
                     return rival
@@ -121,18 +122,29 @@ def timed(attempt: Attempt, tried: Tried) -> Tried:
     return replace(tried, seconds=seconds)
 
 
-def _heats(attempt: Attempt, tried: Tried, level: str, room: int) -> Tried:
-    """What a timing teaches may put another plan ahead, which is then timed too."""
+def _repays_compiling(run_seconds: float, compile_seconds: float) -> bool:
+    return (1 - _PROMISING) * run_seconds > _REPAID * compile_seconds
+
+
+def _heats(attempt: Attempt, tried: Tried, level: str, room: int, *, compile_again: bool) -> Tried:
+    """What a timing teaches may put another plan ahead, which is then timed too.
+
+    Only compiled code can show its host time, and that may speak for other pieces or formats: `compile_again`.
+    """
     best = timed(attempt, tried)
     run = {best.candidate.key}
-    for _ in range(_ROUNDS):
-        estimate = attempt.search(level, room, _PROMISING * best.score)
-        if estimate is None or estimate.key in run or estimate.score > _PROMISING * best.score:
-            break
-        rival = attempt.fastest(level, room, _PROMISING * best.score)
-        if rival is None or rival.candidate.key in run:
-            break
-        run.add(rival.candidate.key)
-        rival = timed(attempt, rival)
-        best = rival if rival.score < best.score else best
+    attempt.most_compilations += compile_again
+    try:
+        for _ in range(_ROUNDS):
+            estimate = attempt.search(level, room, _PROMISING * best.score)
+            if estimate is None or estimate.key in run or estimate.score > _PROMISING * best.score:
+                break
+            rival = attempt.fastest(level, room, _PROMISING * best.score)
+            if rival is None or rival.candidate.key in run:
+                break
+            run.add(rival.candidate.key)
+            rival = timed(attempt, rival)
+            best = rival if rival.score < best.score else best
+    finally:
+        attempt.most_compilations = max(1, len(attempt.compiled_for))
     return best

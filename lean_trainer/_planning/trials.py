@@ -27,6 +27,8 @@ _TRIAL_PIECES = 4
 _ENOUGH_SECONDS, _MOST_REPEATS = 0.25, 4
 #: A host that needs this share of a step's time to queue it is what the step waits for.
 _HOST_BOUND = 0.85
+#: One that needs less than this share has not waited for the device.
+_FAR_AHEAD = 0.6
 
 
 def largest(batches: Sequence[Any]) -> Any:
@@ -102,28 +104,29 @@ def time_trial(job: Job, candidate: Candidate, batch: Any) -> float:
                 readings.append((time.perf_counter() - start, step.queued_at - start))
     total, queueing = statistics.median_low(readings[warming:])
     passes = len(batches) * min(candidate.cost._pieces()[0], _TRIAL_PIECES)
-    _learn_pace(job, candidate, passes, total, queueing)
+    _learn_pace(job, candidate, passes, total, queueing, step.passes.quickest_forward)
     return candidate.cost._seconds() + total - candidate.cost._seconds(passes=passes, updating=False)
 
 
-def _learn_pace(job: Job, candidate: Candidate, passes: int, total: float, queueing: float) -> None:
-    """Scales the host's time or the device's, whichever the step waited for, until the model gives `total`."""
+def _learn_pace(job: Job, candidate: Candidate, passes: int, total: float, queueing: float, forward: float) -> None:
+    """Scales the host's time or the device's, whichever the step waited for, until the model gives `total`.
+
+    `queueing` and `forward` are the host's times for all passes and for one forward pass. A host that only just
+    keeps up does not show in `total`, but an update inside backward would make the step wait for it.
+    """
     cost, timings = candidate.cost, job.findings.timings
-    host, device = cost._timed_basis().clock.pace
+    device = cost._timed_basis().clock.pace[1]
     times = cost._times((1.0, device))
     repeats = passes * (1 + (cost._in_backward and job.clip_norm is not None))
-    # A full queue, or a read in the model, holds the host up too. So this is only an upper limit.
-    slowest_host = queueing / (repeats * times.host)
+    host = queueing / (repeats * times.host)
+    if queueing > _FAR_AHEAD * total and times.host_forward:  # A full queue may have held it up, but not so early.
+        host = min(host, forward / times.host_forward)
     host_bound = queueing > _HOST_BOUND * total and repeats * times.device < _HOST_BOUND * total
 
     def pace(value: float) -> tuple[float, float]:
         if not candidate.basis.machine.asynchronous:
             return value, value
-        return (
-            (value, device)
-            if host_bound
-            else (slowest_host if queueing < 0.6 * total else min(host, slowest_host), value)
-        )
+        return (value, device) if host_bound else (host, value)
 
     low, high = 0.02, 50.0
     for _ in range(12):
