@@ -39,11 +39,13 @@ class Clock:
     @property
     def pace(self) -> tuple[float, float]:
         """The host's and the device's. Until this mode has been timed, the plain one's is the best guess."""
-        return self._timings.paces.get(self._mode, self.eager_pace)
+        paces = self._timings.paces
+        return paces.get(self._mode, paces.get("", (1.0, 1.0)))
 
     @property
-    def eager_pace(self) -> tuple[float, float]:
-        return self._timings.paces.get("", (1.0, 1.0))
+    def update_pace(self) -> float:
+        """The host's. An update is never compiled or replayed, so it is the plain mode's if that has been timed."""
+        return self._timings.paces.get("", self.pace)[0]
 
     def times(self, blocks: tuple[Block, ...], share: float, pace: tuple[float, float] | None = None) -> Times:
         if self._revision != self._timings.revision:

@@ -17,7 +17,7 @@ _POOL_FACTOR = 1.1
 #: The higher this power, the better copies and compute are taken to hide each other.
 _OVERLAP = 9
 #: The share of a hidden copy's time that the step loses all the same.
-_DRAG = 0.02
+_DRAG = 0.06
 #: A sum on one rank and a broadcast from it each move this share of what a sum on all ranks does.
 _SHARDED_TRAFFIC = 0.5
 
@@ -136,6 +136,12 @@ class Cost:
     def _times(self, pace: tuple[float, float] | None = None) -> Times:
         return self._timed_basis().clock.times(self._recomputed, 1 / self._pieces()[0], pace)
 
+    def _link_seconds(self) -> float:
+        """How long a step keeps the link busy, whether compute hides that or not."""
+        update = self._update()
+        copied = 2 * self._passes() * (update.away + self._parked_bytes())
+        return (update.streamed + update.away_trained + copied) / self._basis.machine.link
+
     def _timed_basis(self) -> Basis:
         basis = self._basis
         return basis.unreplayed if basis.unreplayed and self._recomputed and not basis.replays_recomputed else basis
@@ -154,7 +160,7 @@ class Cost:
         forward = _together(times.forward, copied / machine.one_way)
         backward = _together(times.backward, copied / machine.one_way)
         host, device = update.host_seconds + update.hook_seconds * self._in_backward, update.device_seconds * updating
-        host *= basis.clock.eager_pace[0] * updating  # The update is never compiled or replayed.
+        host *= self._timed_basis().clock.update_pace * updating
         streamed = (update.streamed + update.away_trained) * updating
         if self._in_backward:
             last = update.streamed_last * updating

@@ -44,7 +44,7 @@ _CPU = Machine(
     {32: 1e11, 16: 1e11}, bandwidth=2e10, launch=5e-6, link=2e9, one_way=2e9, asynchronous=False, narrow_slowdown=3
 )
 # A model's operators come with Python and autograd around them, which a bare one does not.
-_LAUNCH_FACTOR = 2.5
+_LAUNCH_FACTOR = 3
 
 
 @cache

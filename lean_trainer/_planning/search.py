@@ -18,6 +18,8 @@ _PRICE_OF_A_STRATEGY = {False: 0.02, True: 0.01}
 _PRICE_OF_A_LEVEL = 0.03
 #: Where the host or the link sets the pace, the plan with less arithmetic suffers less from their jitter.
 _PRICE_OF_DEVICE_TIME = 0.1
+#: The host's other work can halve the link's rate for seconds, and then copies that were hidden are not.
+_PRICE_OF_LINK_TIME = 0.1
 #: Pieces of two sizes are compiled twice.
 _PRICE_OF_UNEVEN_PIECES = 0.1
 
@@ -82,8 +84,9 @@ class Candidate:
         price = _PRICE_OF_A_STRATEGY[self.basis.machine.asynchronous] * (len(self.strategies) + self.grain)
         price += _PRICE_OF_A_LEVEL * FIDELITIES.index(fidelity_of(self.strategies))
         price += _PRICE_OF_UNEVEN_PIECES * bool(self.basis.mode and self.basis.rows % self.cost._pieces()[0])
-        busy = self.cost._times().device * self.cost._passes() * self.basis.machine.asynchronous
-        return (self.seconds + _PRICE_OF_DEVICE_TIME * busy) * self.cost._aversion * (1 + price)
+        busy = _PRICE_OF_DEVICE_TIME * self.cost._times().device * self.cost._passes()
+        busy += _PRICE_OF_LINK_TIME * self.cost._link_seconds()
+        return (self.seconds + busy * self.basis.machine.asynchronous) * self.cost._aversion * (1 + price)
 
     @property
     def key(self) -> object:
