@@ -3,7 +3,9 @@
 from dataclasses import replace
 
 import pytest
+import torch
 from support import adamw, classes, tower
+from torch import nn
 
 from lean_trainer import Trainer, _kernels, _torch
 from lean_trainer._costs import machine
@@ -12,10 +14,10 @@ from lean_trainer._planning.trials import _learn_pace
 
 @pytest.fixture
 def candidate_for(pretend_card, monkeypatch):
-    def find(*strategies):
+    def find(*strategies, model=None):
         found = []
         monkeypatch.setattr("lean_trainer._planning.race.time_trial", lambda job, each, batch: found.append(each) or 1)
-        Trainer(tower(4, 256), optimizer=adamw, strategies=strategies).plan(classes(512)[0], steps=1)
+        Trainer(model or tower(4, 256), optimizer=adamw, strategies=strategies).plan(classes(512)[0], steps=1)
         return found[0]
 
     monkeypatch.setattr(_torch, "inductor", lambda graph, inputs, options: _torch.unfused(graph, inputs))
@@ -29,7 +31,7 @@ def candidate_for(pretend_card, monkeypatch):
 @pytest.mark.parametrize(
     ("queueing", "in_forward", "host"),
     [(0.8, 0.8, 0.8), (0.8, 0.3, 0.3), (0.8, 1.5, 0.8), (0.4, 0.2, 0.4)],
-    ids=["only just ahead", "held up by a full queue", "held up by a read", "far ahead"],
+    ids=["only just ahead", "held up by a full queue", "slow in the forward pass", "far ahead"],
 )
 def test_a_step_that_waits_for_the_device_shows_the_hosts_time_too(candidate_for, queueing, in_forward, host):
     candidate = candidate_for("step_in_backward")
@@ -39,6 +41,43 @@ def test_a_step_that_waits_for_the_device_shows_the_hosts_time_too(candidate_for
     _learn_pace(candidate.basis.job, candidate, 1, total, queueing * total, forward)
     assert cost._times().host == pytest.approx(host * total)
     assert cost._seconds(updating=False) == pytest.approx(total, rel=0.01)
+
+
+class Reads(nn.Module):
+    def __init__(self, read):
+        super().__init__()
+        self.read = read
+
+    def forward(self, x):
+        self.read(x.detach())
+        return x
+
+
+@pytest.mark.parametrize("read", [lambda x: x.sum().item(), lambda x: x[x > 0], torch.nonzero])
+@pytest.mark.parametrize("late", [False, True])
+def test_waiting_for_a_read_is_not_taken_for_the_hosts_work(candidate_for, read, late):
+    model = tower(4, 256).insert(6 * late, Reads(read))
+    candidate = candidate_for(model=model)
+    cost, before = candidate.cost, candidate.cost._times()
+    total = before.device
+    _learn_pace(candidate.basis.job, candidate, 1, total, 0.8 * total, before.forward)
+    assert cost._times().host == pytest.approx(before.host if late else 0.8 * total)
+
+
+def test_a_timed_trial_reports_the_hosts_quickest_forward_pass(pretend_card, monkeypatch):
+    readings = []
+    monkeypatch.setattr("lean_trainer._planning.trials._learn_pace", lambda *given: readings.append(given[3:]))
+    Trainer(tower(4), optimizer=adamw).plan(classes()[0], steps=1)
+    assert readings
+    assert all(0 < forward < total and queueing <= total for total, queueing, forward in readings)
+
+
+def test_copies_cost_something_even_where_compute_hides_them(candidate_for):
+    resident = candidate_for("step_in_backward")
+    streamed = candidate_for("step_in_backward", "offload_optimizer")
+    state = 8 * sum(parameter.numel() for parameter in streamed.basis.job.trainable())
+    assert resident.cost._link_seconds() == 0
+    assert streamed.cost._link_seconds() == pytest.approx(state / streamed.basis.machine.link, rel=0.05)
 
 
 def test_the_update_keeps_the_eager_pace_beside_compiled_blocks(candidate_for):

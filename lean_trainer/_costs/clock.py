@@ -16,13 +16,15 @@ _UNTIMED = 1.3
 
 
 class Times(NamedTuple):
-    """Of one pass that starts on an idle device: its two halves, the work of each side, and the host's first half."""
+    """Of one pass that starts on an idle device: its two halves, and the work of each side."""
 
     forward: float
     backward: float
     host: float
     device: float
+    #: The host's work in the first half, and how long reads from the device keep it waiting there.
     host_forward: float
+    reading: float
 
 
 class Clock:
@@ -33,6 +35,7 @@ class Clock:
         self._traffic = np.array([(op.fixed_bytes, op.scaled_bytes) for op in ops]) / machine.bandwidth
         self._launches = np.array([op.launches for op in ops], dtype=float)
         self._floor = np.array([_SHORTEST_KERNEL * machine.asynchronous * (op.kind is not None) for op in ops])
+        self._reads = np.flatnonzero([op.waits for op in ops[: profile.trace.backward_start]])
         self._revision = -1
         self._known: dict[object, Times] = {}
 
@@ -71,4 +74,5 @@ class Clock:
         # An operator starts when the host has launched it and the one before it has ended.
         waited = np.maximum.accumulate(host - device + busy) if self._machine.asynchronous else host
         ends = device + waited
-        return Times(*map(float, (ends[turn], ends[-1] - ends[turn], host[-1], device[-1], host[turn])))
+        reading = (ends - host)[self._reads].max(initial=0)
+        return Times(*map(float, (ends[turn], ends[-1] - ends[turn], host[-1], device[-1], host[turn], reading)))

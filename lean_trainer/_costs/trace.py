@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from lean_trainer import _batches, _torch
-from lean_trainer._costs.work import flops_of, is_cast, is_heavy, kind_of
+from lean_trainer._costs.work import flops_of, is_cast, is_heavy, kind_of, waits_for
 from lean_trainer._errors import DoubleBackward
 from lean_trainer._guards import fetching_weights
 from lean_trainer._memory.storages import new_storages, storage_ids, storages_of, tensors_in
@@ -75,6 +75,7 @@ class Op:
     kind: Hashable = None
     heavy: bool = False
     cast: bool = False
+    waits: bool = False
 
 
 @dataclass
@@ -193,6 +194,7 @@ class Tracer(_torch.TorchDispatchMode):
             return result
         inputs = list(tensors_in((args, kwargs)))
         work.kind, work.heavy, work.cast = kind_of(op, inputs), is_heavy(op), is_cast(op)
+        work.waits = waits_for(self._device, op, inputs, args, kwargs, result)
         from_batch = not self._from_batch.isdisjoint(storage_ids(inputs))
         for tensor, storage in new_storages(op, inputs, result):
             if storage.device == self._device:

@@ -4,10 +4,13 @@ from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils.flop_counter import flop_registry
 
 from lean_trainer import _torch
+
+_READING = torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape
 
 
 def is_heavy(op: Any) -> bool:
@@ -17,6 +20,19 @@ def is_heavy(op: Any) -> bool:
 
 def is_cast(op: Any) -> bool:
     return _torch.op_name(op) == "_to_copy"
+
+
+def waits_for(device: torch.device, op: Any, inputs: Sequence[Tensor], args: Any, kwargs: Any, result: Any) -> bool:
+    """Whether the host stops until the device has caught up: for a value, for a shape, or for a blocking copy."""
+    name, places = _torch.op_name(op), {tensor.device for tensor in inputs}
+    if name in ("_to_copy", "copy_"):
+        places.add(result.device)
+        return device in places and len(places) > 1 and not (kwargs.get("non_blocking") or any(args[2:]))
+    if device not in places:
+        return False
+    if name == "index":
+        return any(tensor.dtype is torch.bool for tensor in inputs[1:])
+    return name == "lift_fresh" or any(tag in _READING for tag in op.tags)
 
 
 def flops_of(op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> float:

@@ -29,6 +29,8 @@ _ENOUGH_SECONDS, _MOST_REPEATS = 0.25, 4
 _HOST_BOUND = 0.85
 #: One that needs less than this share has not waited for the device.
 _FAR_AHEAD = 0.6
+#: A forward pass that waits for reads for this share of the host's work tells nothing about that work.
+_HELD_UP = 0.2
 
 
 def largest(batches: Sequence[Any]) -> Any:
@@ -74,11 +76,13 @@ def run_trial(
 def _warm_up(job: Job, step: Step, batches: Sequence[Any]) -> None:
     """Compiles and captures, which loads kernels and so grows the context before the peak is read."""
     start = time.perf_counter()
-    with job.meter.measure(job.meter.room):
-        for _ in range(_runs_to_settle(step)):
-            with sandbox(job, step.setup, batches):
-                step.run(batches)
-    job.findings.timings.compiling += time.perf_counter() - start
+    try:
+        with job.meter.measure(job.meter.room):
+            for _ in range(_runs_to_settle(step)):
+                with sandbox(job, step.setup, batches):
+                    step.run(batches)
+    finally:
+        job.findings.timings.compiling += time.perf_counter() - start
 
 
 def time_trial(job: Job, candidate: Candidate, batch: Any) -> float:
@@ -115,12 +119,14 @@ def _learn_pace(job: Job, candidate: Candidate, passes: int, total: float, queue
     keeps up does not show in `total`, but an update inside backward would make the step wait for it.
     """
     cost, timings = candidate.cost, job.findings.timings
-    device = cost._timed_basis().clock.pace[1]
+    known, device = cost._timed_basis().clock.pace
     times = cost._times((1.0, device))
     repeats = passes * (1 + (cost._in_backward and job.clip_norm is not None))
     host = queueing / (repeats * times.host)
     if queueing > _FAR_AHEAD * total and times.host_forward:  # A full queue may have held it up, but not so early.
         host = min(host, forward / times.host_forward)
+        if times.reading > _HELD_UP * times.host_forward:
+            host = min(host, known)
     host_bound = queueing > _HOST_BOUND * total and repeats * times.device < _HOST_BOUND * total
 
     def pace(value: float) -> tuple[float, float]:
