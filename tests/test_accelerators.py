@@ -280,11 +280,15 @@ def test_compiled_code_that_loses_alone_is_tried_again_in_a_graph(card, quick_co
 
 
 @pytest.mark.parametrize("named", [[], ["compile"]])
-@pytest.mark.parametrize(("steps", "ends_in_pieces"), [(1_000, True), (1_000_000, False)])
+@pytest.mark.parametrize(
+    ("steps", "failure", "ends_in_pieces"),
+    [(1_000, None, True), (10**6, None, False), (10**6, OSError, True), (10**6, torch.OutOfMemoryError, True)],
+)
+@pytest.mark.filterwarnings("error:Training goes on without")
 def test_a_long_run_compiles_again_when_compiled_pieces_turn_out_slow(
-    pretend_card, monkeypatch, named, steps, ends_in_pieces
+    pretend_card, monkeypatch, named, steps, failure, ends_in_pieces
 ):
-    pieces = [0.1]
+    pieces, compiled = [0.1], set()
 
     def seconds(cost):
         return 1.0 if not cost._basis.mode else pieces[0] if cost._piece_rows else 0.5
@@ -296,6 +300,9 @@ def test_a_long_run_compiles_again_when_compiled_pieces_turn_out_slow(
 
     def compiles_for_a_minute(job, step, batches):
         job.findings.timings.compiling += 60
+        compiled.add(step.setup._piece_rows)
+        if failure and step.setup._piece_rows is None:
+            raise failure("no code for the whole batch")
 
     monkeypatch.setattr(_torch, "inductor", lambda graph, inputs, options: _torch.unfused(graph, inputs))
     monkeypatch.setattr(_kernels, "has_compiler", lambda device: True)
@@ -304,9 +311,10 @@ def test_a_long_run_compiles_again_when_compiled_pieces_turn_out_slow(
     monkeypatch.setattr("lean_trainer.strategies.compile.Compile._setup_seconds", lambda self, basis: 60)
     monkeypatch.setattr("lean_trainer._costs.cost.Cost._seconds", seconds)
     trainer = Trainer(tower(8, 64), "8MB", strategies=named, exclude=["half", "autocast", "cuda_graph"])
-    names = {strategy.name for strategy in trainer.plan(classes(1024)[0], steps=steps).strategies}
-    assert "compile" in names
-    assert ("microbatch" in names) == ends_in_pieces
+    plan = trainer.plan(classes(1024)[0], steps=steps)
+    assert "fuses the kernels" in str(plan)
+    assert ("microbatch" in {strategy.name for strategy in plan.strategies}) == ends_in_pieces
+    assert len(compiled) == (1 if steps == 1_000 else 2)
 
 
 def test_a_named_graph_that_does_not_fit_is_dropped(pretend_card, monkeypatch):

@@ -59,6 +59,7 @@ class Attempt:
         #: The pieces and formats that code has been compiled for, and how many such it is worth compiling.
         self.compiled_for: set[object] = set()
         self.most_compilations = 1
+        self._miscompiled: set[object] = set()
         self._proven = self._weighed = self._hoped = False
 
     def fastest(self, level: str, room: int, ceiling: float = math.inf) -> Tried | None:
@@ -160,11 +161,10 @@ class Attempt:
         return candidate if candidate.bytes <= room and candidate.fits_host and self._is_allowed(candidate) else None
 
     def _is_allowed(self, candidate: Candidate) -> bool:
-        if (
-            "fused" in candidate.basis.mode
-            and len(self.compiled_for | {_compilation(candidate)}) > self.most_compilations
-        ):
-            return False
+        if "fused" in candidate.basis.mode:
+            code = _compilation(candidate)
+            if code in self._miscompiled or len(self.compiled_for | {code}) > self.most_compilations:
+                return False
         return candidate.key not in self._too_large and _outline(candidate) not in self._too_large
 
     def leanest(self, level: str, *, untried: bool = True, any_host: bool = False) -> Candidate | None:
@@ -209,23 +209,34 @@ class Attempt:
         if room is not None and floor > room:
             self._too_large.add(candidate.key)
             return None
+        code = _compilation(candidate) if "fused" in candidate.basis.mode else None
+        another = False
         try:
             if (candidate.key, room) not in self._peaks and self.learn_how_losses_add(candidate):
                 timing = self.job.device.type == "cuda" and candidate.basis not in self._timed
+                if another := bool(code and self.compiled_for and code not in self.compiled_for):
+                    self._count_compilation(code)  # Its time is spent, whatever comes of it.
                 reading = run_trial(self.job, candidate.strategies, candidate.grain, self.batch, room, timing=timing)
                 self._timed.add(candidate.basis)
                 self._peaks[candidate.key, room] = max(reading.peak, floor)
                 self.readings[candidate.key] = reading
-                if "fused" in candidate.basis.mode:
-                    self.compiled_for.add(_compilation(candidate))
-                    self.most_compilations = max(self.most_compilations, len(self.compiled_for))
+                if code:
+                    self._count_compilation(code)
         except torch.OutOfMemoryError:
             self._too_large.add(candidate.key)
             if link.is_remote(self.job.device):
                 self._too_large.add(_outline(candidate))
         except Exception as error:
-            self.catalogue.reject(candidate.strategies, released(error))
+            released(error)
+            if another:  # The code that was compiled before still works.
+                self._miscompiled.add(code)
+            else:
+                self.catalogue.reject(candidate.strategies, error)
         return self._peaks.get((candidate.key, room))
+
+    def _count_compilation(self, code: object) -> None:
+        self.compiled_for.add(code)
+        self.most_compilations = max(self.most_compilations, len(self.compiled_for))
 
     def learn_how_losses_add(self, candidate: Candidate) -> bool:
         """False if that has changed what is on offer."""
