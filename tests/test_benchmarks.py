@@ -59,7 +59,8 @@ def test_a_sweep_sets_other_plans_beside_each_default_row():
         first, *others = swept([row])
         assert first == row
         assert {other.unpicked for other in others if other.options} == {row}
-    assert swept([Row("mlp")]) == [Row("mlp")]
+    with pytest.raises(ValueError, match="No other plans are listed for mlp:free"):
+        swept([Row("mlp")])
     chosen, other = record("lean", "t5:12GB", 0.2, **PLAN), record("lean", "t5:12GB:standard:+half", 0.25, **PLAN)
     assert "250 ms in 10.00 GB: 0.80 of the chosen plan's speed" in tables([results.against_chosen(other, chosen)])
     assert results.against_chosen(other, record("lean", "t5:12GB", error="BudgetError")) == other

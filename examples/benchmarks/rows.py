@@ -100,7 +100,9 @@ class Row:
 def swept(rows: list[Row]) -> list[Row]:
     """Each row, followed by its other plans."""
     others = {Row.parse(text): picks for text, picks in _OTHER_PLANS.items()}
-    return [each for row in rows for each in (row, *(Row.parse(f"{row}:{picks}") for picks in others.get(row, ())))]
+    if unknown := [str(row) for row in rows if row not in others]:
+        raise ValueError(f"No other plans are listed for {', '.join(unknown)}. Choose from: {', '.join(_OTHER_PLANS)}.")
+    return [each for row in rows for each in (row, *(Row.parse(f"{row}:{picks}") for picks in others[row]))]
 
 
 def configurations(rows: list[Row], runners: list[str]) -> list[tuple[str, Row]]:

@@ -39,11 +39,10 @@ def parse_arguments() -> argparse.Namespace:
     if missing := [str(path) for path in arguments.merge if not path.is_file()]:
         parser.error(f"--merge cannot find {', '.join(missing)}.")
     try:
-        arguments.rows = [Row.parse(text) for text in arguments.rows]
+        rows = [Row.parse(text) for text in arguments.rows]
+        arguments.rows = swept(rows) if arguments.sweep else rows
     except ValueError as error:
         parser.error(str(error))
-    if arguments.sweep:
-        arguments.rows = swept(arguments.rows)
     return arguments
 
 
