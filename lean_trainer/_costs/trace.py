@@ -276,7 +276,7 @@ class Tracer(_torch.TorchDispatchMode):
         return self.now - 1
 
     @contextmanager
-    def _hiding(self) -> Iterator[None]:
+    def hiding(self) -> Iterator[None]:
         self._hidden = True
         try:
             yield
@@ -312,7 +312,7 @@ class Tracer(_torch.TorchDispatchMode):
         if save is not None:
             self.trace.saves.append(save)
             self.trace.allocations[save.allocation].kept |= keep
-        with self._hiding():
+        with self.hiding():
             return _Handle(self, save, tensor, keep)
 
     def _unpack(self, handle: _Handle) -> Tensor:
@@ -325,7 +325,7 @@ class Tracer(_torch.TorchDispatchMode):
         assert handle.layout is not None
         shape, strides, dtype, device = handle.layout
         extent = 1 + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
-        with self._hiding():
+        with self.hiding():
             return torch.zeros(extent, dtype=dtype, device=device).as_strided(shape, strides)
 
     def _arrive(self, parameter: Tensor) -> None:

@@ -149,18 +149,19 @@ def _row_counts(rows: int, whole_first: bool) -> list[int]:
 def _record(job: Job, setup: Setup, batch: Any, rows: int) -> tuple[Trace, Effects, bool]:
     forward = Forward(job, setup)
     given = {"batch" + "".join(f"[{key!r}]" for key in path): tensor for path, tensor in _batches.tensors(batch)}
-    losses = []
+    finite = []
 
-    def loss() -> Tensor:
+    def loss(tracer: Tracer) -> Tensor:
         value = forward(batch).value
-        losses.append(value.detach())  # A read in the trace would count as the model's own.
+        with tracer.hiding():  # The read would count as the model's own.
+            finite.append(math.isfinite(value.item()))
         return value
 
     def attempt(*, keep: bool, hooks: bool) -> tuple[Trace, Effects, bool]:
         tracer = Tracer(job.model, job.device, job.weights.parameters(), given, rows, keep=keep)
         with sandbox(job, setup, [batch]) as effects:
-            trace = tracer.record(loss, hooks=hooks)
-        return trace, effects, math.isfinite(losses[-1].item())
+            trace = tracer.record(lambda: loss(tracer), hooks=hooks)
+        return trace, effects, finite[-1]
 
     try:
         return attempt(keep=job.findings.double_backward, hooks=True)
@@ -169,7 +170,7 @@ def _record(job: Job, setup: Setup, batch: Any, rows: int) -> tuple[Trace, Effec
     except Exception as error:
         # torch.func refuses the hooks, and a backward pass may refuse zeros for what was saved.
         hooks = "saved tensor hooks" not in str(error)
-        if hooks and not losses:
+        if hooks and not finite:
             raise
     return attempt(keep=True, hooks=hooks)
 
