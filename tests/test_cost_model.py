@@ -97,3 +97,13 @@ def test_compiling_fuses_no_cast_of_a_weight_away(candidate_for):
     casts = [op for op in ops if op.cast and op.fixed_bytes >= 256 * 256 and not op.scaled_bytes]
     assert len(casts) >= 2 * 4
     assert {(op.launches, op.fixed_bytes) for op in casts} == {(1, casts[0].fixed_bytes)}
+
+
+def test_a_step_of_uneven_batches_is_predicted_for_those_batches():
+    def predicted(*rows):
+        batches = [classes(count)[0] for count in rows]
+        return Trainer(tower(4, 256), optimizer=adamw, accumulate=len(rows)).fit(batches).plan.predicted_seconds
+
+    small, large = predicted(128, 128, 128, 128), predicted(1024, 1024, 1024, 1024)
+    assert large > 2 * small
+    assert predicted(128, 1024, 128, 128) == pytest.approx(0.75 * small + 0.25 * large, rel=0.05)

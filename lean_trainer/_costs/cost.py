@@ -133,8 +133,8 @@ class Cost:
         masters = basis.narrow_gradient_bytes // (1 + self._keeping.compensated)
         return int(during and max(during, update.streamed + update.resident - masters + model))
 
-    def _times(self, pace: tuple[float, float] | None = None) -> Times:
-        return self._timed_basis().clock.times(self._recomputed, 1 / self._pieces()[0], pace)
+    def _times(self, pace: tuple[float, float] | None = None, share: float = 1.0) -> Times:
+        return self._timed_basis().clock.times(self._recomputed, share / self._pieces()[0], pace)
 
     def _link_seconds(self) -> float:
         """How long a step keeps the link busy, whether compute hides that or not."""
@@ -147,11 +147,16 @@ class Cost:
         return basis.unreplayed if basis.unreplayed and self._recomputed and not basis.replays_recomputed else basis
 
     def _seconds(
-        self, *, passes: int | None = None, updating: bool = True, pace: tuple[float, float] | None = None
+        self,
+        *,
+        passes: int | None = None,
+        updating: bool = True,
+        pace: tuple[float, float] | None = None,
+        share: float = 1.0,
     ) -> float:
-        """The arguments describe a trial, which runs a few passes and no update."""
+        """A trial runs a few `passes` and no update. `share` is each batch's size, against the profiled one's."""
         basis, update, machine = self._basis, self._update(), self._basis.machine
-        times, passes = self._times(pace), passes or self._passes()
+        times, passes = self._times(pace, share), passes or self._passes()
         copied = update.away + self._parked_bytes()
         stalls = self._parked and self._parking().exposed / machine.one_way
         times = times._replace(

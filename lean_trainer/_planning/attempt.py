@@ -2,12 +2,14 @@
 
 import logging
 import math
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from lean_trainer._batches import Size
 from lean_trainer._costs.machine import machine_for
 from lean_trainer._errors import OtherRows, Unsuitable
 from lean_trainer._job import Job
@@ -49,6 +51,7 @@ class Attempt:
         self.job = job
         self.batch = largest(batches)
         self.catalogue = Catalogue(job, rules, self.batch, limit)
+        self._sizes = [max(1, Size.of(batch).elements) for batch in batches]
         self._limit = limit
         self._too_large: set[object] = set()
         self._peaks: dict[object, int] = {}
@@ -61,6 +64,12 @@ class Attempt:
         self.most_compilations = 1
         self._miscompiled: set[object] = set()
         self._proven = self._weighed = self._hoped = False
+
+    def step_seconds(self, tried: Tried) -> float:
+        """For the step's own batches. Trials and estimates take each to be as large as the largest."""
+        cost, most = tried.candidate.cost, max(self._sizes)
+        relative = statistics.fmean(cost._seconds(share=size / most) / cost._seconds() for size in self._sizes)
+        return relative * (tried.seconds or tried.candidate.seconds)
 
     def fastest(self, level: str, room: int, ceiling: float = math.inf) -> Tried | None:
         """The fastest plan whose trial stays inside `room`, of those whose estimated score is under `ceiling`."""

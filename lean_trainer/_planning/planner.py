@@ -269,7 +269,7 @@ class Planner:
             ),
             _retryable=not (cost._in_backward or blind),
             _strained=any(map(attempt.catalogue.is_a_burden, chosen.strategies)),
-            predicted_seconds=tried.seconds or chosen.seconds,
+            predicted_seconds=attempt.step_seconds(tried),
             compile_seconds=compiling + race.seconds,
             prices=() if wishes.prices is None else price_list(attempt, tried, level, wishes.prices),
             _repaid_from=race.repaid_from,
