@@ -271,7 +271,7 @@ def test_a_short_run_compiles_nothing_and_a_long_one_keeps_only_what_measures_fa
 def test_compiled_code_that_loses_alone_is_tried_again_in_a_graph(card, quick_compiler, monkeypatch):
     times = {"": 1.0, "fused": 1.1, "replayed": 0.9, "fused replayed": 0.5}
     monkeypatch.setattr("lean_trainer._planning.race.time_trial", lambda job, found, batch: times[found.basis.mode])
-    monkeypatch.setattr("lean_trainer._costs.cost.Cost._seconds", lambda cost: times[cost._basis.mode])
+    monkeypatch.setattr("lean_trainer._costs.cost.Cost._seconds", lambda cost, **_: times[cost._basis.mode])
     monkeypatch.setattr("lean_trainer.strategies.compile.Compile._hope", 0.3)
     monkeypatch.setattr("lean_trainer.strategies.cuda_graph.CudaGraph._could_help", lambda self, cost: True)
     plan = Trainer(tower(3), optimizer=adamw, exclude=["half", "autocast"]).plan(classes()[0], steps=10_000)
@@ -290,7 +290,7 @@ def test_a_long_run_compiles_again_when_compiled_pieces_turn_out_slow(
 ):
     pieces, compiled = [0.1], set()
 
-    def seconds(cost):
+    def seconds(cost, **_):
         return 1.0 if not cost._basis.mode else pieces[0] if cost._piece_rows else 0.5
 
     def time_trial(job, candidate, batch):

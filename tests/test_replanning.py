@@ -38,7 +38,7 @@ def test_a_rare_large_batch_leaves_the_faster_plan_to_the_rest():
 def test_a_stream_gets_a_strategy_for_speed_once_it_has_lasted(monkeypatch, capsys, rows, step):
     times = {"": 1.0, "replayed": 0.5}
     monkeypatch.setattr("lean_trainer._planning.race.time_trial", lambda job, found, batch: times[found.basis.mode])
-    monkeypatch.setattr("lean_trainer._costs.cost.Cost._seconds", lambda cost: times[cost._basis.mode])
+    monkeypatch.setattr("lean_trainer._costs.cost.Cost._seconds", lambda cost, **_: times[cost._basis.mode])
     monkeypatch.setattr("lean_trainer.strategies.cuda_graph.CudaGraph._could_help", lambda self, cost: True)
     monkeypatch.setattr("lean_trainer.strategies.cuda_graph.CudaGraph._setup_seconds", lambda self, basis: 1.0)
     batches = [classes(count, 1)[0] for count in rows]
