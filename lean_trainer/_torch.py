@@ -69,7 +69,8 @@ def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def op_name(op: Any) -> str:
-    return str(op._schema.name).rpartition("::")[2]
+    """A custom operator keeps its namespace, so that it is not taken for torch's own of that name."""
+    return str(op._schema.name).removeprefix("aten::")
 
 
 def op_packet(op: Any) -> Any:

@@ -282,7 +282,13 @@ def test_compiled_code_that_loses_alone_is_tried_again_in_a_graph(card, quick_co
 @pytest.mark.parametrize("named", [[], ["compile"]])
 @pytest.mark.parametrize(
     ("steps", "failure", "ends_in_pieces"),
-    [(1_000, None, True), (10**6, None, False), (10**6, OSError, True), (10**6, torch.OutOfMemoryError, True)],
+    [
+        (1_000, None, True),
+        (10**6, None, False),
+        (10**6, OSError, True),
+        (10**6, torch.OutOfMemoryError, True),
+        (10**6, "when timed", True),
+    ],
 )
 @pytest.mark.filterwarnings("error:Training goes on without")
 def test_a_long_run_compiles_again_when_compiled_pieces_turn_out_slow(
@@ -296,12 +302,14 @@ def test_a_long_run_compiles_again_when_compiled_pieces_turn_out_slow(
     def time_trial(job, candidate, batch):
         if candidate.basis.mode:
             pieces[0] = 0.8
+            if failure == "when timed" and not candidate.cost._piece_rows:
+                raise RuntimeError("the code for the whole batch runs only once")
         return seconds(candidate.cost)
 
     def compiles_for_a_minute(job, step, batches):
         job.findings.timings.compiling += 60
         compiled.add(step.setup._piece_rows)
-        if failure and step.setup._piece_rows is None:
+        if isinstance(failure, type) and step.setup._piece_rows is None:
             raise failure("no code for the whole batch")
 
     monkeypatch.setattr(_torch, "inductor", lambda graph, inputs, options: _torch.unfused(graph, inputs))

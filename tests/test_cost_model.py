@@ -1,4 +1,4 @@
-"""What a timed trial teaches the cost model, with made-up readings on a host that runs ahead of its device."""
+"""The predicted time, and what made-up readings from a host that runs ahead of its device teach it."""
 
 from dataclasses import replace
 
@@ -10,6 +10,7 @@ from torch import nn
 from lean_trainer import Trainer, _kernels, _torch
 from lean_trainer._costs import machine
 from lean_trainer._planning.trials import _learn_pace
+from lean_trainer.strategies import Microbatch, Strategy
 
 
 @pytest.fixture
@@ -99,11 +100,45 @@ def test_compiling_fuses_no_cast_of_a_weight_away(candidate_for):
     assert {(op.launches, op.fixed_bytes) for op in casts} == {(1, casts[0].fixed_bytes)}
 
 
-def test_a_step_of_uneven_batches_is_predicted_for_those_batches():
+@pytest.mark.parametrize("strategies", [[], [Microbatch(rows=64)]], ids=["whole", "in pieces"])
+def test_a_step_of_uneven_batches_is_predicted_for_those_batches(strategies):
     def predicted(*rows):
-        batches = [classes(count)[0] for count in rows]
-        return Trainer(tower(4, 256), optimizer=adamw, accumulate=len(rows)).fit(batches).plan.predicted_seconds
+        trainer = Trainer(tower(4, 256), optimizer=adamw, accumulate=len(rows), strategies=strategies)
+        return trainer.fit([classes(count)[0] for count in rows]).plan.predicted_seconds
 
     small, large = predicted(128, 128, 128, 128), predicted(1024, 1024, 1024, 1024)
     assert large > 2 * small
     assert predicted(128, 1024, 128, 128) == pytest.approx(0.75 * small + 0.25 * large, rel=0.05)
+
+
+@pytest.mark.filterwarnings("ignore:The memory report lacks")
+def test_a_strategy_may_claim_that_a_step_takes_no_time():
+    class Free(Strategy):
+        name, fidelity = "free", "exact"
+
+        def estimate(self, cost):
+            cost.time_factor = 0
+
+    assert Trainer(tower(2), strategies=[Free()]).fit(classes()).plan.predicted_seconds == 0
+
+
+@pytest.mark.parametrize("name", ["copy_", "_to_copy", "sum", "index", "_scaled_dot_product"])
+def test_a_custom_operator_may_have_the_name_of_one_of_torchs(name):
+    @torch.library.custom_op(f"namesakes::{name}", mutates_args=("total",))
+    def add_up(total: torch.Tensor) -> None:
+        total.add_(1)
+
+    class Counts(nn.Linear):
+        def forward(self, x):
+            add_up(self.calls)
+            return super().forward(x)
+
+    model = Counts(8, 4)
+    model.register_buffer("calls", torch.zeros(()))
+    Trainer(model, accumulate=2).fit(classes(count=4))
+    assert model.calls == 4
+
+
+def test_a_first_step_without_rows_is_refused():
+    with pytest.raises(ValueError, match=r"has no rows\. Have the loader leave out empty batches"):
+        Trainer(tower(2)).fit(classes(0))

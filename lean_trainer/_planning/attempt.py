@@ -11,7 +11,7 @@ import torch
 
 from lean_trainer._batches import Size
 from lean_trainer._costs.machine import machine_for
-from lean_trainer._errors import OtherRows, Unsuitable
+from lean_trainer._errors import OtherRows, Unsuitable, summary
 from lean_trainer._job import Job
 from lean_trainer._memory import link
 from lean_trainer._memory.meter import Reading
@@ -51,7 +51,7 @@ class Attempt:
         self.job = job
         self.batch = largest(batches)
         self.catalogue = Catalogue(job, rules, self.batch, limit)
-        self._sizes = [max(1, Size.of(batch).elements) for batch in batches]
+        self._batches = batches
         self._limit = limit
         self._too_large: set[object] = set()
         self._peaks: dict[object, int] = {}
@@ -66,10 +66,17 @@ class Attempt:
         self._proven = self._weighed = self._hoped = False
 
     def step_seconds(self, tried: Tried) -> float:
-        """For the step's own batches. Trials and estimates take each to be as large as the largest."""
-        cost, most = tried.candidate.cost, max(self._sizes)
-        relative = statistics.fmean(cost._seconds(share=size / most) / cost._seconds() for size in self._sizes)
-        return relative * (tried.seconds or tried.candidate.seconds)
+        """For a step of batches like these. Trials and estimates take each to be as large as the largest."""
+        cost, seconds = tried.candidate.cost, tried.seconds or tried.candidate.seconds
+        most, estimate = max(1, Size.of(self.batch).elements), cost._seconds()
+
+        def filled_with(batch: Any) -> float:
+            share = max(1, Size.of(batch).elements) / most
+            # Fewer rows make fewer pieces, and shorter rows make smaller ones.
+            pieces = max(1, -(-self.job.cutter.rows(batch) // cost._piece_rows)) if cost._piece_rows else 1
+            return cost._seconds(passes=pieces * self.job.accumulate, share=share * cost._pieces()[0] / pieces)
+
+        return seconds * statistics.fmean(map(filled_with, self._batches)) / estimate if estimate else seconds
 
     def fastest(self, level: str, room: int, ceiling: float = math.inf) -> Tried | None:
         """The fastest plan whose trial stays inside `room`, of those whose estimated score is under `ceiling`."""
@@ -239,6 +246,7 @@ class Attempt:
             released(error)
             if another:  # The code that was compiled before still works.
                 self._miscompiled.add(code)
+                _log.debug("could not compile %s: %s", candidate.strategies, summary(error))
             else:
                 self.catalogue.reject(candidate.strategies, error)
         return self._peaks.get((candidate.key, room))

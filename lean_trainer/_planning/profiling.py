@@ -38,6 +38,8 @@ def profile(
 ) -> Basis:
     """Raises `torch.OutOfMemoryError` if not even one row's working set fits."""
     rows = job.cutter.rows(batch)
+    if not rows:
+        raise ValueError("The batch to plan for has no rows. Have the loader leave out empty batches.")
     machine = machine_for(job.device)
     failure: Exception | None = None
     cut_failed = False

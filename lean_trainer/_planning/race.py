@@ -143,7 +143,11 @@ def _heats(attempt: Attempt, tried: Tried, level: str, room: int, *, compile_aga
             if rival is None or rival.candidate.key in run:
                 break
             run.add(rival.candidate.key)
-            rival = timed(attempt, rival)
+            try:
+                rival = timed(attempt, rival)
+            except Exception as error:  # The leader has been timed, so it works.
+                _log.debug("could not time %s: %s", rival.candidate.strategies, summary(released(error)))
+                break
             best = rival if rival.score < best.score else best
     finally:
         attempt.most_compilations = max(1, len(attempt.compiled_for))
