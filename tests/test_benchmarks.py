@@ -66,6 +66,11 @@ def test_a_sweep_sets_other_plans_beside_each_default_row():
     assert results.against_chosen(other, record("lean", "t5:12GB", error="BudgetError")) == other
 
 
+@pytest.mark.parametrize(("plan", "admitted"), [("half compile", True), ("half microbatch", False), ("compile", False)])
+def test_a_sweep_can_tell_picks_that_the_chosen_plan_meets(plan, admitted):
+    assert Row.parse("t5:12GB:standard:+half,-microbatch").admits(plan.split()) == admitted
+
+
 def test_the_latest_record_wins_and_a_ratio_keeps_its_own_plain_loop(tmp_path):
     path, plain = tmp_path / "speed.json", record("plain", "llama:free", 0.4)
     assert results.load(path) == []

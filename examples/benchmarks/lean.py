@@ -10,7 +10,7 @@ from rows import Row
 from torch import nn
 from workloads import Batch
 
-from lean_trainer import Trainer
+from lean_trainer import BudgetError, Trainer
 
 _PLAN_FIGURES = ("predicted_bytes", "predicted_seconds", "compile_seconds")
 
@@ -22,7 +22,12 @@ def train(model: nn.Module, loader: list[Batch], accumulate: int, clock: Clock, 
                 self.stop()
 
     picks = {"fidelity": row.fidelity, "strategies": row.strategies, "exclude": row.exclude}
-    result = Timed(model, row.bytes, lr=RATE, accumulate=accumulate, **picks).fit(loader)
+    try:
+        result = Timed(model, row.bytes, lr=RATE, accumulate=accumulate, **picks).fit(loader)
+    except BudgetError:
+        if not row.options:
+            raise
+        return {"outcome": "nothing fits with these picks"}
     return {
         "loss": result.losses[-1],
         "strategies": [strategy.name for strategy in result.plan.strategies],

@@ -1,6 +1,7 @@
 """What to measure: a workload, a budget, a fidelity, and any strategies picked by hand."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 
 WORKLOADS = ("llama", "t5", "gpt2", "resnet", "mlp", "uneven")
@@ -22,7 +23,11 @@ _FUSED = "+half,+chunked_loss,+compile"
 #: For each row, the picks that its own plan is compared with.
 _OTHER_PLANS = {
     "llama:12GB": (f"{_FUSED},+microbatch", f"{_FUSED},+offload_activations"),
-    "llama:12GB:compressed": (f"{_FUSED},+state_8bit,-offload_optimizer",),
+    "llama:12GB:compressed": (
+        f"{_FUSED},+state_8bit,-offload_optimizer",
+        f"{_FUSED},+state_8bit,+offload_optimizer",
+        f"{_FUSED},-state_8bit",
+    ),
     "llama:24GB": (
         f"{_FUSED},-offload_optimizer",
         f"{_FUSED},+step_in_backward,+offload_optimizer",
@@ -38,6 +43,7 @@ _OTHER_PLANS = {
     ),
     "resnet:7GB": (
         "+half,+channels_last,+compile,+cuda_graph",
+        "+half,+channels_last,+compile,-cuda_graph",
         "+half,+channels_last,+cuda_graph,-compile",
         "+autocast,+channels_last,-cuda_graph,-compile",
     ),
@@ -83,6 +89,10 @@ class Row:
     @property
     def unpicked(self) -> "Row":
         return Row(self.workload, self.budget, self.fidelity)
+
+    def admits(self, names: Collection[str]) -> bool:
+        """Whether a plan with those strategies meets this row's picks."""
+        return set(self.strategies) <= set(names) and set(self.exclude).isdisjoint(names)
 
     def seen_by(self, runner: str) -> "Row":
         """Without what that runner ignores, so that rows which differ only there share one measurement."""

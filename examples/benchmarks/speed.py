@@ -66,8 +66,11 @@ def measurements(arguments: argparse.Namespace) -> Iterator[Record]:
     for runner, row in configurations(arguments.rows, arguments.runners):
         print(f"\n--- {runner} {row}")
         start, work = time.monotonic(), functools.partial(measure, runner, row, **options)
+        chosen = measured.get((runner, row.unpicked)) if row.options else None
         if runner == "hand" and row not in RECIPES:
             report = {"outcome": "none"}
+        elif arguments.sweep and chosen and "strategies" in chosen and row.admits(chosen["strategies"]):
+            report = {"outcome": "the chosen plan meets these picks"}
         else:
             report = Child(work, arguments.timeout).finish()
         if runner == "hand" and "out of memory" in report.get("error", ""):
@@ -76,8 +79,7 @@ def measurements(arguments: argparse.Namespace) -> Iterator[Record]:
         record = {"runner": runner, "row": str(row), "time": time.time(), "machine": machine} | report
         measured[runner, row] = record
         record = results.compared(record, measured.get(("plain", row.seen_by("plain"))))
-        if row.options:
-            record = results.against_chosen(record, measured.get((runner, row.unpicked)))
+        record = results.against_chosen(record, chosen)
         figures = [f"{key} {record[key]:.4g}" for key in ("seconds", "speed", "peak_bytes", "loss") if key in record]
         summary = record.get("error") or record.get("outcome") or ", ".join(figures)
         print(f"After {time.monotonic() - start:.0f} s: {summary[:300]}")
