@@ -49,8 +49,8 @@ class Cost:
     #: By how much the search thinks less of the plan than its time says.
     _aversion: float = 1.0
 
-    def _pieces(self) -> tuple[int, float]:
-        rows = self._basis.rows
+    def _pieces(self, rows: int | None = None) -> tuple[int, float]:
+        rows = self._basis.rows if rows is None else max(1, rows)
         pieces = -(-rows // (self._piece_rows or rows))
         return pieces, -(-rows // pieces) / rows
 

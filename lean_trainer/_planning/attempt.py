@@ -73,7 +73,7 @@ class Attempt:
         def filled_with(batch: Any) -> float:
             share = max(1, Size.of(batch).elements) / most
             # Fewer rows make fewer pieces, and shorter rows make smaller ones.
-            pieces = max(1, -(-self.job.cutter.rows(batch) // cost._piece_rows)) if cost._piece_rows else 1
+            pieces = cost._pieces(self.job.cutter.rows(batch))[0] if cost._piece_rows else 1
             return cost._seconds(passes=pieces * self.job.accumulate, share=share * cost._pieces()[0] / pieces)
 
         return seconds * statistics.fmean(map(filled_with, self._batches)) / estimate if estimate else seconds
