@@ -49,6 +49,15 @@ def storage_id(storage: torch.UntypedStorage) -> int:
     return storage._cdata
 
 
+def unowned(tensor: Tensor) -> Tensor:
+    """The same memory, which the allocator may give to others once the tensor itself has gone."""
+    own = tensor.untyped_storage()
+    storage = torch._C._construct_storage_from_data_pointer(own.data_ptr(), tensor.device, own.nbytes())
+    alias = tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+    alias = alias.conj() if tensor.is_conj() else alias
+    return torch._neg_view(alias) if tensor.is_neg() else alias
+
+
 def generator_id(generator: torch.Generator) -> int:
     """One generator can appear as several Python objects."""
     return generator._cdata  # type: ignore[attr-defined]

@@ -33,11 +33,17 @@ def pretend_card(monkeypatch):
 
 def pretend(monkeypatch):
     """Runs on the CPU the code that is meant for a card. Copies are immediate, and a graph is run again in Python."""
+
+    def capture(inlet, body, device, pool):
+        inlet.allocate(device)
+        return body
+
     count = CpuMeter._count
     monkeypatch.setattr("lean_trainer._memory.link.is_remote", lambda device: True)
     monkeypatch.setattr("lean_trainer._memory.host._lock", lambda address, size: None)
     monkeypatch.setattr("lean_trainer._memory.host._settle", lambda: None)
-    monkeypatch.setattr("lean_trainer.strategies._replay._capture", lambda body, device, pool: body)
+    monkeypatch.setattr("lean_trainer.strategies._replay._capture", capture)
+    monkeypatch.setattr("lean_trainer._torch.unowned", torch.Tensor.detach)
     monkeypatch.setattr(
         CpuMeter, "_count", lambda self, storage: storage.data_ptr() in _pool.lent or count(self, storage)
     )

@@ -2,6 +2,7 @@
 
 import copy
 import random
+import weakref
 
 import pytest
 import torch
@@ -326,7 +327,7 @@ def test_a_long_run_compiles_again_when_compiled_pieces_turn_out_slow(
 
 
 def test_a_named_graph_that_does_not_fit_is_dropped(pretend_card, monkeypatch):
-    def no_room(body, device, pool):
+    def no_room(inlet, body, device, pool):
         raise torch.OutOfMemoryError("no room for a pool")
 
     monkeypatch.setattr("lean_trainer.strategies._replay._capture", no_room)
@@ -344,6 +345,49 @@ def test_a_replayed_weights_gradient_keeps_no_activation_alive(card):
     result = Measures(tower(3), strategies=["cuda_graph"], exclude=["half", "autocast"]).fit(batches)
     assert "cuda_graph" in in_force(result)
     assert max(sizes) < 4096 * 16 * 4
+
+
+ODD_OUTPUTS = {
+    "its input": lambda x, y: x,
+    "a slice": lambda x, y: y[:, 3::2],
+    "a transpose": lambda x, y: y.t(),
+    "an expansion": lambda x, y: y[:, :1].expand(-1, 5),
+    "nothing": lambda x, y: y[:, :0],
+}
+
+
+@pytest.mark.parametrize("odd", ODD_OUTPUTS.values(), ids=ODD_OUTPUTS)
+def test_outputs_of_any_layout_outlive_the_later_graphs(card, odd):
+    class Block(Residual):
+        def forward(self, x):
+            y = super().forward(x)
+            return y, odd(x, y)
+
+    class Keeps(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.stem, self.head = nn.Linear(8, 16), nn.Linear(16, 4)
+            self.blocks = nn.ModuleList(Block(16) for _ in range(3))
+
+        def forward(self, x):
+            x, kept = self.stem(x), []
+            for block in self.blocks:
+                x, extra = block(x)
+                kept.append(extra)
+            return self.head(x) * (1 + sum(t.sin().sum() for t in kept) / 1000)
+
+    result = compare_on(card, Keeps(), classes(count=5), ["cuda_graph"], optimizer=sgd, tolerance=EXACT)
+    assert in_force(result) == {"cuda_graph"}
+
+
+@pytest.mark.parametrize("view", [lambda t: t[1:, ::2], torch.conj, lambda t: t.conj().imag, lambda t: t[:0]])
+def test_an_unowned_tensor_shows_the_same_values_and_keeps_no_memory(view):
+    tensor = view(torch.randn(3, 4, dtype=torch.complex64))
+    alias, memory = _torch.unowned(tensor), weakref.ref(tensor.untyped_storage())
+    tensor.mul_(2)
+    assert torch.equal(alias, tensor)
+    del tensor
+    assert memory() is None
 
 
 @pytest.mark.parametrize("strategy", ["compile", "cuda_graph"])

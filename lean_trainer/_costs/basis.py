@@ -82,9 +82,9 @@ class Basis:
 
     @cached_property
     def dock_bytes(self) -> float:
-        """Beside the graphs' own pool: the buffer through which tensors pass, and a region's input and output."""
+        """Beside the graphs' own pool: a region's input and output."""
         regions = self.regions if "replayed" in self.mode else ()
-        return 3 * self.profile.scale * max(map(self.profile.trace.scaled_input_bytes, regions), default=0)
+        return 2 * self.profile.scale * max(map(self.profile.trace.scaled_input_bytes, regions), default=0)
 
     @cached_property
     def traffic(self) -> Traffic:

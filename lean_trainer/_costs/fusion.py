@@ -10,8 +10,8 @@ from lean_trainer._costs.trace import NEVER, Call, Save, Trace
 _TRAFFIC, _LAUNCHES = 0.25, 0.4
 #: Entering a region's forward or backward takes the host about as long as this many operators.
 _ENTRY_LAUNCHES = 30
-#: A region's input and output, and their gradients, are each copied twice. Copies run nearer the peak rate than most.
-_DOCK_TRAFFIC = 13
+#: A region's input and output, and their gradients, are each copied once. Copies run nearer the peak rate than most.
+_DOCK_TRAFFIC = 6
 
 
 def _spans(trace: Trace, calls: Sequence[Call]) -> Iterator[tuple[range, range, list[Save]]]:

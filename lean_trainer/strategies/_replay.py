@@ -16,8 +16,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from lean_trainer import _torch
 from lean_trainer._errors import Unsuitable, summary
-from lean_trainer._memory.host import dense_strides
-from lean_trainer._memory.storages import aligned_bytes
+from lean_trainer.strategies._docks import Bundle, Inlet, Outlet
 
 NAME = "cuda_graph"
 #: A capture repays itself after about this many passes. After three that have not, the strategy is dropped.
@@ -37,7 +36,7 @@ def _capture_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def _capture(body: Callable[[], None], device: torch.device, pool: list[Any]) -> Callable[[], None]:
+def _capture(inlet: Inlet, body: Callable[[], None], device: torch.device, pool: list[Any]) -> Callable[[], None]:
     """`pool` is empty for the first graph of those that share their memory."""
     stream, graph = _capture_stream(device), torch.cuda.CUDAGraph()
     if not pool:
@@ -53,6 +52,7 @@ def _capture(body: Callable[[], None], device: torch.device, pool: list[Any]) ->
             graph.capture_begin(pool[0], capture_error_mode="thread_local")
             try:
                 torch.cuda.set_sync_debug_mode("error")  # A read by the host then raises before it spoils anything.
+                inlet.allocate(device)
                 body()
             finally:
                 torch.cuda.set_sync_debug_mode(before)
@@ -75,46 +75,6 @@ def _revive_generator(stream: torch.cuda.Stream) -> None:
         graph.capture_end()
 
 
-def _dock_bytes(likes: Sequence[Tensor]) -> int:
-    return sum(map(aligned_bytes, likes))
-
-
-class _Dock:
-    """Fixed places for the tensors that enter or leave a graph.
-
-    All docks share one buffer: a graph first copies its inputs out of it, and last copies its outputs into it.
-    """
-
-    def __init__(self, likes: Sequence[Tensor], buffer: Tensor) -> None:
-        self._layouts: list[tuple[Any, ...]] = []
-        self.size = 0
-        for like in likes:
-            self._layouts.append((like.dtype, like.shape, dense_strides(like), self.size // like.element_size()))
-            self.size += aligned_bytes(like)
-        self._memory = buffer[: self.size]
-        self._places = self._views(self._memory)
-
-    def _views(self, memory: Tensor) -> list[Tensor]:
-        typed = {dtype: memory.view(dtype) for dtype, *_ in self._layouts}
-        start = memory.storage_offset()
-        return [
-            typed[dtype].as_strided(shape, strides, offset + start // dtype.itemsize)
-            for dtype, shape, strides, offset in self._layouts
-        ]
-
-    def put(self, tensors: Sequence[Tensor]) -> None:
-        if tensors:
-            with torch.no_grad():
-                _torch.copy_all(self._places, list(tensors))
-
-    def take(self) -> list[Tensor]:
-        return [place.clone() for place in self._places]
-
-    def take_together(self) -> list[Tensor]:
-        """In one copy, as views of it."""
-        return self._views(self._memory.clone())
-
-
 def _extent(tensor: Tensor) -> Tensor:
     reach = sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return tensor.detach().as_strided((reach + 1 if tensor.numel() else 0,), (1,))
@@ -126,7 +86,6 @@ class _Site:
     def __init__(self, key: object, function: Callable[..., Any], fixed: list[bool]) -> None:
         self.key, self.function, self._fixed = key, function, fixed
         self.outputs: list[Tensor] = []
-        self.dock_bytes = 0
         self._inputs: list[Any] = []
         self._results: list[Any] = []
         self.forward_graph: Callable[[], None] | None = None
@@ -137,13 +96,11 @@ class _Site:
         if not all(type(output) is Tensor and output.layout is torch.strided for output in outputs):
             raise Unsuitable(NAME, "a block returns something else than plain tensors")
         self.outputs = [torch.empty_like(t, device="meta").requires_grad_(t.requires_grad) for t in outputs]
-        trained = [argument for argument in arguments if argument.requires_grad]
-        self.dock_bytes = max(map(_dock_bytes, (self._moving(arguments), outputs, trained)))
         return outputs
 
     def capture_forward(self, arguments: Sequence[Tensor], owner: "Replayer") -> None:
         self._owner = owner
-        self._inlet, self._outlet = owner.dock(self._moving(arguments)), owner.dock(self.outputs)
+        self._inlet, self._outlet = Inlet(self._moving(arguments)), Outlet(self.outputs)
         self._needs = [argument.requires_grad for argument in arguments]
         weights = [a.detach() if fixed else None for a, fixed in zip(arguments, self._fixed, strict=True)]
         layouts = [(argument.shape, argument.stride()) for argument in arguments]
@@ -162,7 +119,7 @@ class _Site:
                 raise Unsuitable(NAME, "a block changes its input in place")
             self._outlet.put(results)
 
-        self.forward_graph = owner.capture(self, body)
+        self.forward_graph = owner.capture(self, self._inlet, body)
 
     def _moving(self, arguments: Sequence[Tensor]) -> list[Tensor]:
         """The memory under each, gaps and all, since compiled code expects the strides that it was made for."""
@@ -185,28 +142,28 @@ class _Site:
         self._grad_inlet.put(present)
         self.backward_graph()
         # A weight's gradient lives on, and must not keep an activation's alive with it.
-        found = dict(zip(self._trained, [*self._weights.take_together(), *self._activations.take()], strict=True))
+        found = dict(zip(self._trained, [*self._weights.take(), *self._activations.take()], strict=True))
         return [found[at] if at in self._used else None for at in range(len(self._needs))]
 
     def _capture_backward(self, given: list[int]) -> None:
         self._given = given
-        self._grad_inlet = self._owner.dock([self.outputs[at] for at in given])
+        self._grad_inlet = Inlet([self.outputs[at] for at in given])
         needed = [at for at, need in enumerate(self._needs) if need]
         weights, activations = ([at for at in needed if self._fixed[at] is own] for own in (True, False))
         self._trained = weights + activations
-        self._weights = self._owner.dock([self._likes[at] for at in weights])
-        self._activations = self._owner.dock([self._likes[at] for at in activations], self._weights.size)
+        self._weights = Bundle([self._likes[at] for at in weights])
+        self._activations = Outlet([self._likes[at] for at in activations])
 
         def body() -> None:
             inputs, results = [self._inputs[at] for at in self._trained], [self._results[at] for at in given]
             self._inputs = self._results = []  # Later graphs reuse their memory.
             grads = torch.autograd.grad(results, inputs, self._grad_inlet.take(), allow_unused=True)
             filled = [like if grad is None else grad for grad, like in zip(grads, inputs, strict=True)]
-            self._weights.put(filled[: len(weights)])
             self._activations.put(filled[len(weights) :])
+            self._weights.put(filled[: len(weights)])
             self._used = {at for at, grad in zip(self._trained, grads, strict=True) if grad is not None}
 
-        self.backward_graph = self._owner.capture(self, body)
+        self.backward_graph = self._owner.capture(self, self._grad_inlet, body)
 
 
 class _Replayed(torch.autograd.Function):
@@ -235,7 +192,6 @@ class Replayer:
         self._model, self._device = model, device
         self._sites: list[_Site] = []
         self._own: set[int] = set()
-        self._buffer: Tensor | None = None
         self._pool: list[Any] = []
         self._position = self._passes = self._wasted = 0
         self._strayed = False
@@ -243,18 +199,12 @@ class Replayer:
     def close(self) -> None:
         for site in self._sites:
             vars(site).clear()  # A site and its closures refer to each other.
-        self._sites, self._buffer, self._pool, self._passes, self._strayed = [], None, [], 0, False
+        self._sites, self._pool, self._passes, self._strayed = [], [], 0, False
 
-    def dock(self, likes: Sequence[Tensor], start: int = 0) -> _Dock:
-        if self._buffer is None:
-            size = max(site.dock_bytes for site in self._sites)
-            self._buffer = torch.empty(size, dtype=torch.uint8, device=self._device)
-        return _Dock(likes, self._buffer[start:])
-
-    def capture(self, site: _Site, body: Callable[[], None]) -> Callable[[], None]:
+    def capture(self, site: _Site, inlet: Inlet, body: Callable[[], None]) -> Callable[[], None]:
         """A graph that runs before older ones must not take the memory in which their saved tensors wait."""
         late = any(earlier.backward_graph for earlier in self._sites[: self._sites.index(site)])
-        return _capture(body, self._device, [] if late else self._pool)
+        return _capture(inlet, body, self._device, [] if late else self._pool)
 
     @contextmanager
     def forward_pass(self) -> Iterator[None]:
