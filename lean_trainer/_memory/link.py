@@ -28,7 +28,7 @@ class Link:
 
     @property
     def main(self) -> Any:
-        return self._backend.current_stream(self._device)
+        return self._backend.current_stream(self._device.index)  # torch is slow to parse a device.
 
     def mark(self, stream: Any) -> Any:
         """An event that is done when all that the stream now holds is."""

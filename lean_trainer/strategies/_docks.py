@@ -4,7 +4,8 @@ A place lies in the graphs' own pool and does not keep its memory, which other g
 written only just before its graph's replay, and an outlet read only just after it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -14,19 +15,20 @@ from lean_trainer._memory.host import dense_strides
 from lean_trainer._memory.storages import aligned_bytes
 
 
-def _outlines(tensors: Sequence[Tensor]) -> list[Tensor]:
-    return [torch.empty_like(tensor, device="meta") for tensor in tensors]
+def _blanks(likes: Sequence[Tensor]) -> list[Callable[..., Tensor]]:
+    """Each takes `device=`. `empty_like` of a tensor on the meta device would run in Python, ten times slower."""
+    return [partial(torch.empty_strided, like.shape, dense_strides(like), dtype=like.dtype) for like in likes]
 
 
 class Inlet:
     def __init__(self, likes: Sequence[Tensor]) -> None:
-        self._likes = _outlines(likes)
+        self._blanks = _blanks(likes)
         self._owners: list[Tensor] = []
         self._places: list[Tensor] = []
 
     def allocate(self, device: torch.device) -> None:
         """First of all in a capture, or the graph's own kernels could overwrite what has been put here."""
-        self._owners = [torch.empty_like(like, device=device) for like in self._likes]
+        self._owners = [blank(device=device) for blank in self._blanks]
         self._places = list(map(_torch.unowned, self._owners))
 
     def put(self, tensors: Sequence[Tensor]) -> None:
@@ -41,7 +43,7 @@ class Inlet:
 
 class Outlet:
     def __init__(self, likes: Sequence[Tensor]) -> None:
-        self._likes = _outlines(likes)
+        self._blanks = _blanks(likes)
         self._places: list[Tensor] = []
 
     def put(self, tensors: Sequence[Tensor]) -> None:
@@ -49,8 +51,8 @@ class Outlet:
         self._places = list(map(_torch.unowned, tensors))
 
     def take(self) -> list[Tensor]:
-        pairs = zip(self._likes, self._places, strict=True)
-        return [torch.empty_like(like, device=place.device).copy_(place) for like, place in pairs]
+        pairs = zip(self._blanks, self._places, strict=True)
+        return [blank(device=place.device).copy_(place) for blank, place in pairs]
 
 
 class Bundle:
