@@ -49,7 +49,9 @@ class Cutter:
         if self._own is None:
             layout = self._layout(batch)
             return layout.count if layout else 1
-        whole, half = Size.of(batch).shapes, Size.of(self.split(batch, 2)[0]).shapes
+        if not (halves := self.split(batch, 2)):
+            return 0
+        whole, half = Size.of(batch).shapes, Size.of(halves[0]).shapes
         for path, shape in whole.items():
             for length, shorter in zip(shape, half.get(path, shape), strict=False):
                 if length != shorter:
@@ -64,7 +66,10 @@ class Cutter:
     def split(self, batch: Any, pieces: int) -> list[Any]:
         if pieces > 1 and self._own is not None:
             parts = self._own(_batches.map_leaves(lambda leaf: leaf, batch), pieces)
-            return [part for part in parts if Size.of(part).elements or not Size.of(part).shapes]
+            parts = [part for part in parts if Size.of(part).elements or not Size.of(part).shapes]
+            if not parts and Size.of(batch).elements:
+                raise ValueError("split_batch gave no piece with data. Return a list of pieces that hold every row.")
+            return parts
         layout = self._layout(batch) if pieces > 1 else None
         return layout.split(batch, pieces) if layout else [batch]
 

@@ -139,6 +139,21 @@ def test_a_custom_operator_may_have_the_name_of_one_of_torchs(name):
     assert model.calls == 4
 
 
-def test_a_first_step_without_rows_is_refused():
+class Chunks(Trainer):
+    def split_batch(self, batch, pieces):
+        return list(zip(*(tensor.chunk(pieces) for tensor in batch), strict=True))
+
+
+@pytest.mark.parametrize("kind", [Trainer, Chunks])
+def test_a_first_step_without_rows_is_refused(kind):
     with pytest.raises(ValueError, match=r"has no rows\. Have the loader leave out empty batches"):
-        Trainer(tower(2)).fit(classes(0))
+        kind(tower(2)).fit(classes(0))
+
+
+def test_a_split_that_loses_every_row_is_named():
+    class Loses(Trainer):
+        def split_batch(self, batch, pieces):
+            return []
+
+    with pytest.raises(ValueError, match="split_batch gave no piece"):
+        Loses(tower(2)).fit(classes())
