@@ -51,6 +51,8 @@ def storage_id(storage: torch.UntypedStorage) -> int:
 
 def unowned(tensor: Tensor) -> Tensor:
     """The same memory, which the allocator may give to others once the tensor itself has gone."""
+    if tensor._is_zerotensor():  # Such as the gradient of `sgn`, which has no memory.
+        return tensor
     own = tensor.untyped_storage()
     storage = torch._C._construct_storage_from_data_pointer(own.data_ptr(), tensor.device, own.nbytes())
     alias = tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
@@ -247,6 +249,11 @@ def function_modes() -> list[Any]:
 @contextmanager
 def expandable_segments() -> Iterator[None]:
     """Lets the CUDA allocator grow one mapping, so that holes between blocks do not eat the budget."""
+    if (backend := torch.cuda.get_allocator_backend()) != "native":
+        raise RuntimeError(
+            f"A budget cannot be measured or kept with the {backend} allocator. Use torch's own: "
+            "take the backend out of PYTORCH_CUDA_ALLOC_CONF or PYTORCH_ALLOC_CONF, and install no other allocator."
+        )
     before = torch.cuda.memory._snapshot()["allocator_settings"]
     if before["expandable_segments"]:
         yield

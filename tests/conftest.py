@@ -1,3 +1,4 @@
+import contextlib
 import gc
 
 import pytest
@@ -38,15 +39,17 @@ def pretend(monkeypatch):
         inlet.allocate(device)
         return body
 
+    def is_pinned(storage):
+        with contextlib.suppress(RuntimeError):  # A tensor that is known to be zero has no address.
+            return storage.data_ptr() in _pool.lent
+
     count = CpuMeter._count
     monkeypatch.setattr("lean_trainer._memory.link.is_remote", lambda device: True)
     monkeypatch.setattr("lean_trainer._memory.host._lock", lambda address, size: None)
     monkeypatch.setattr("lean_trainer._memory.host._settle", lambda: None)
     monkeypatch.setattr("lean_trainer.strategies._replay._capture", capture)
     monkeypatch.setattr("lean_trainer._torch.unowned", torch.Tensor.detach)
-    monkeypatch.setattr(
-        CpuMeter, "_count", lambda self, storage: storage.data_ptr() in _pool.lent or count(self, storage)
-    )
+    monkeypatch.setattr(CpuMeter, "_count", lambda self, storage: is_pinned(storage) or count(self, storage))
 
 
 @pytest.fixture(params=["pretend", pytest.param("cuda", marks=pytest.mark.gpu)])

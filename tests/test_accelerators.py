@@ -28,6 +28,7 @@ from lean_trainer import Trainer, _kernels, _torch
 from lean_trainer.callbacks import Callback
 from lean_trainer.strategies import Microbatch
 from lean_trainer.strategies._compiler import _compilations
+from lean_trainer.strategies._docks import Inlet
 
 EXACT = TOLERANCE["exact"]
 
@@ -378,6 +379,48 @@ def test_outputs_of_any_layout_outlive_the_later_graphs(card, odd):
 
     result = compare_on(card, Keeps(), classes(count=5), ["cuda_graph"], optimizer=sgd, tolerance=EXACT)
     assert in_force(result) == {"cuda_graph"}
+
+
+def test_a_block_whose_input_has_a_gradient_of_zero_is_replayed(card):
+    class Signs(Residual):
+        def forward(self, x):
+            return super().forward(x.sgn())
+
+    result = compare_on(card, tower(3, block=Signs), classes(count=4), ["cuda_graph"], optimizer=sgd, tolerance=EXACT)
+    assert in_force(result) == {"cuda_graph"}
+
+
+@pytest.fixture
+def deterministic(monkeypatch):
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+def test_deterministic_algorithms_train_the_same_in_a_graph(card, deterministic):
+    result = compare_on(card, tower(3), classes(count=5), ["cuda_graph"], optimizer=sgd, tolerance=EXACT)
+    assert in_force(result) == {"cuda_graph"}
+
+
+def test_an_inlet_launches_no_kernel_that_a_replay_would_run_over_its_input(deterministic):
+    inlet = Inlet([torch.ones(4, 3).t(), torch.ones(5, dtype=torch.long)])
+    with torch.profiler.profile(record_shapes=True) as profile:
+        inlet.allocate(torch.device("cpu"))
+    assert not [event for event in profile.events() if event.name == "aten::fill_" and event.input_shapes[0] != [0]]
+    assert [(t.dtype, t.stride()) for t in inlet.take()] == [(torch.float32, (1, 3)), (torch.long, (1,))]
+
+
+def test_an_allocator_that_is_not_torchs_own_is_refused(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_allocator_backend", lambda: "cudaMallocAsync")
+    with pytest.raises(RuntimeError, match=r"cudaMallocAsync.*PYTORCH_CUDA_ALLOC_CONF"), _torch.expandable_segments():
+        pass
+
+
+def test_a_gradient_without_memory_can_be_unowned():
+    x = torch.ones(3, requires_grad=True)
+    (zero,) = torch.autograd.grad(x.sgn().sum(), x)
+    assert torch.equal(torch.ones(3).copy_(_torch.unowned(zero)), torch.zeros(3))
 
 
 @pytest.mark.parametrize("view", [lambda t: t[1:, ::2], torch.conj, lambda t: t.conj().imag, lambda t: t[:0]])

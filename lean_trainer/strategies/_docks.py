@@ -4,8 +4,8 @@ A place lies in the graphs' own pool and does not keep its memory, which other g
 written only just before its graph's replay, and an outlet read only just after it.
 """
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,20 +15,35 @@ from lean_trainer._memory.host import dense_strides
 from lean_trainer._memory.storages import aligned_bytes
 
 
-def _blanks(likes: Sequence[Tensor]) -> list[Callable[..., Tensor]]:
-    """Each takes `device=`. `empty_like` of a tensor on the meta device would run in Python, ten times slower."""
-    return [partial(torch.empty_strided, like.shape, dense_strides(like), dtype=like.dtype) for like in likes]
+class _Outline(NamedTuple):
+    """`empty_like` of a tensor on the meta device would run in Python, and take ten times as long as these do."""
+
+    dtype: torch.dtype
+    shape: torch.Size
+    strides: Sequence[int]
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "_Outline":
+        return cls(tensor.dtype, tensor.shape, dense_strides(tensor))
+
+    def copy_of(self, tensor: Tensor) -> Tensor:
+        return tensor.new_empty_strided(self.shape, self.strides, dtype=self.dtype).copy_(tensor)
+
+    def untouched(self, device: torch.device) -> Tensor:
+        """With deterministic algorithms, `torch.empty` launches a kernel that fills the memory."""
+        storage = torch.UntypedStorage(self.shape.numel() * self.dtype.itemsize, device=device)
+        return torch.empty(0, dtype=self.dtype, device=device).set_(storage, 0, self.shape, self.strides)
 
 
 class Inlet:
     def __init__(self, likes: Sequence[Tensor]) -> None:
-        self._blanks = _blanks(likes)
+        self._outlines = list(map(_Outline.of, likes))
         self._owners: list[Tensor] = []
         self._places: list[Tensor] = []
 
     def allocate(self, device: torch.device) -> None:
         """First of all in a capture, or the graph's own kernels could overwrite what has been put here."""
-        self._owners = [blank(device=device) for blank in self._blanks]
+        self._owners = [outline.untouched(device) for outline in self._outlines]
         self._places = list(map(_torch.unowned, self._owners))
 
     def put(self, tensors: Sequence[Tensor]) -> None:
@@ -36,14 +51,14 @@ class Inlet:
             place.copy_(tensor)
 
     def take(self) -> list[Tensor]:
-        """In the capture. The memory stays taken for as long as the caller or autograd keeps the tensor."""
+        """In the capture. The first call's tensors keep the memory for as long as they live."""
         owners, self._owners = self._owners, []
         return [tensor.data for tensor in owners or self._places]
 
 
 class Outlet:
     def __init__(self, likes: Sequence[Tensor]) -> None:
-        self._blanks = _blanks(likes)
+        self._outlines = list(map(_Outline.of, likes))
         self._places: list[Tensor] = []
 
     def put(self, tensors: Sequence[Tensor]) -> None:
@@ -51,8 +66,7 @@ class Outlet:
         self._places = list(map(_torch.unowned, tensors))
 
     def take(self) -> list[Tensor]:
-        pairs = zip(self._blanks, self._places, strict=True)
-        return [blank(device=place.device).copy_(place) for blank, place in pairs]
+        return [outline.copy_of(place) for outline, place in zip(self._outlines, self._places, strict=True)]
 
 
 class Bundle:
@@ -62,7 +76,7 @@ class Bundle:
         self._layouts: list[tuple[torch.dtype, torch.Size, Sequence[int], int]] = []
         self._size = 0
         for like in likes:
-            self._layouts.append((like.dtype, like.shape, dense_strides(like), self._size // like.element_size()))
+            self._layouts.append((*_Outline.of(like), self._size // like.element_size()))
             self._size += aligned_bytes(like)
         self._place: Tensor | None = None
 

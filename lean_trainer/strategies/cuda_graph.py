@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 
+import torch
+
 from lean_trainer._costs.basis import Basis
 from lean_trainer._costs.cost import Cost
 from lean_trainer._memory import link
@@ -33,6 +35,8 @@ class CudaGraph(Tracing):
     def _obstacle(self, situation: Situation) -> str:
         if not link.is_remote(situation.device):
             return "there is no card"
+        if situation.device.type == "cuda" and torch.cuda.get_allocator_backend() != "native":
+            return "only torch's own allocator keeps a graph's memory between its replays"
         if situation._phased:
             return "several optimizers take turns"
         return "the batches vary in shape" if situation._findings.uneven else super()._obstacle(situation)
