@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from lean_trainer._checks import check_count
-from lean_trainer._inventory import is_metric
 from lean_trainer._memory.host import host_memory
 from lean_trainer._memory.sizes import parse_budget
+from lean_trainer._reach.inventory import is_metric
 from lean_trainer._world.launch import own_card
 from lean_trainer.callbacks import Callback
 

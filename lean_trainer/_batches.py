@@ -63,6 +63,14 @@ def tensors(value: Any, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:
             yield from tensors(child, (*path, key))
 
 
+def form_of(value: Any, path: Path = ()) -> frozenset[Any]:
+    """The types in a batch, and which of its tensors are empty. What is in a list may differ from row to row."""
+    children = None if path and isinstance(value, list | tuple) else children_of(value)
+    if children is None:
+        return frozenset({(path, type(value), isinstance(value, Tensor) and not value.numel())})
+    return frozenset().union(*(form_of(child, (*path, key)) for key, child in children.items()))
+
+
 def move(batch: Any, device: torch.device) -> Any:
     def move_leaf(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):

@@ -10,6 +10,10 @@ from lean_trainer._rows import Rows
 SplitFunction = Callable[[Any, int], Sequence[Any]]
 
 
+def _kind(batch: Any) -> frozenset[Any]:
+    return Size.of(batch).kind | {(path, kind) for path, kind, _ in _batches.form_of(batch)}
+
+
 class Cutter:
     def __init__(self, own: SplitFunction | None) -> None:
         self._own = own
@@ -18,7 +22,7 @@ class Cutter:
 
     def _layout(self, batch: Any) -> Rows | None:
         """Keeps the first guess for a kind of batch, which is the one that was tested."""
-        kind = Size.of(batch).kind
+        kind = _kind(batch)
         if kind in self._layouts:
             return self._layouts[kind].recount(batch)
         rows = Rows.of(batch)
@@ -28,7 +32,7 @@ class Cutter:
 
     def guess_again(self, batch: Any, passes: Callable[[], bool]) -> bool:
         """Puts each other guess in force in turn, and keeps the first that passes."""
-        layout, kind = None if self._own else self._layout(batch), Size.of(batch).kind
+        layout, kind = None if self._own else self._layout(batch), _kind(batch)
         if layout is None or kind in self._reconsidered:
             return False
         kept = False

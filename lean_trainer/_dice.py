@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from lean_trainer._inventory import GENERATORS
 from lean_trainer._job import Job
 from lean_trainer._optim.groups import layers
-from lean_trainer._snapshot import get_state, set_state
+from lean_trainer._reach.inventory import GENERATORS
+from lean_trainer._reach.snapshot import get_state, set_state
 
 _LOADER_PARTS = ("loader", "sampler", "batch_sampler", "dataset", "datasets", "collate_fn", "transform", "transforms")
 _MOST_PARTS, _DEEPEST = 64, 6

@@ -45,8 +45,8 @@ class Uninvited(BaseException):
         self.module = module
 
 
-class OtherRows(BaseException):
-    """The batch's rows have turned out to be on other axes, so its profiles no longer hold."""
+class StartOver(BaseException):
+    """Something has been learnt about the batch or the user's code, so the profiles so far no longer hold."""
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> ValueError:

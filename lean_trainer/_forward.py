@@ -14,10 +14,11 @@ from lean_trainer import _batches, _torch
 from lean_trainer._errors import DoubleBackward
 from lean_trainer._job import Job
 from lean_trainer._losses.objective import Loss
-from lean_trainer._losses.terms import Totals
+from lean_trainer._losses.terms import Scalars
 from lean_trainer._optim.masters import SIXTEEN_BITS
 from lean_trainer._uploads import Uploads
 from lean_trainer.strategies._ambient import cudnn_enabled
+from lean_trainer.strategies._generation_cache import cache_withheld
 from lean_trainer.strategies._holding import holding
 from lean_trainer.strategies._precision import widened
 from lean_trainer.strategies.base import Setup, Strategy
@@ -27,9 +28,13 @@ from lean_trainer.strategies.base import Setup, Strategy
 def applied(job: Job, strategies: Iterable[Strategy], *, trial: bool, evaluating: bool = False) -> Iterator[Setup]:
     """The one place where strategies are applied, and so the owner of their order."""
     setup = Setup(job.model, job.device, trial, job.findings, job.weights, job.courier, _evaluating=evaluating)
+    setup._spares_cache = evaluating
     with ExitStack() as stack:
         for strategy in sorted(strategies, key=lambda strategy: strategy.order):
             stack.enter_context(strategy.apply(setup))
+        if setup._spares_cache:  # Last, so that no strategy's patch is handed the cache.
+            withheld = stack.enter_context(cache_withheld(job.model, lambda: job.findings.spares_cache))
+            setup.forward_contexts.append(withheld)
         if job.findings.double_backward:  # The fused attention and RNN kernels have no second derivative.
             setup.forward_contexts.append(functools.partial(sdpa_kernel, SDPBackend.MATH))
             if any(isinstance(module, nn.RNNBase) for module in job.weights.modules()):
@@ -67,6 +72,8 @@ class Forward:
         self.scale = 1.0
         self.differentiated = False
         self.uploads: Uploads | None = None
+        #: Whether the values of the loss's terms are wanted.
+        self.records = False
         # Inputs that were cast to match a 16-bit model must now match its widened weights.
         parameters = job.weights.parameters()
         arrived_narrow = any(job.weights.arrived_dtype(p) in SIXTEEN_BITS for p in parameters)
@@ -91,9 +98,10 @@ class Forward:
                 if self._setup._holders:
                     contexts.enter_context(holding(self._setup._holders))
                 weighting = job.findings.weighting
-                totals = contexts.enter_context(Totals()).found if weighting and weighting.clamped else ()
+                records = self.records or (weighting is not None and weighting.clamped)
+                scalars = contexts.enter_context(Scalars()) if records else None
                 loss = self._compute(batch)
-                loss.totals = totals
+                loss.scalars = scalars
         finally:
             job.differentiate = None
         self._prepare_backward([loss.value])

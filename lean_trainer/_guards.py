@@ -1,6 +1,6 @@
 """Dispatch modes that make an experiment on the user's model harmless."""
 
-from collections.abc import Iterable
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -42,12 +42,13 @@ class WriteGuard(_torch.TorchDispatchMode):
     There may be no room for a copy of the weights, and few of them are ever written in a forward pass.
     """
 
-    def __init__(self, watched: Iterable[Tensor]) -> None:
+    supports_higher_order_operators = True
+
+    def __init__(self, watched: Sequence[Mapping[int, list[Tensor]]]) -> None:
+        """`watched` has tensors by their storage."""
         super().__init__()
-        self._watched: dict[int, list[Tensor]] = {}
-        for tensor in watched:
-            for key in storage_ids(tensor):
-                self._watched.setdefault(key, []).append(tensor)
+        self._watched = watched
+        self._copied: set[int] = set()
         self._before: list[tuple[Tensor, Tensor, Tensor]] = []
         self._states: dict[int, tuple[torch.Generator, torch.Generator]] = {}
 
@@ -67,11 +68,11 @@ class WriteGuard(_torch.TorchDispatchMode):
                 generator.set_state(state.get_state())
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        named = named_arguments(op, args, kwargs or {})
-        for key in storage_ids(written_tensors(op, named)):
-            for tensor in self._watched.get(key, ()):
+        named = named_arguments(op, args, kwargs or {}) if hasattr(op, "is_view") else {}
+        for key in storage_ids(written_tensors(op, named) if named else ()) - self._copied:
+            for tensor in (tensor for each in self._watched for tensor in each.get(key, ())):
                 self._before.append((tensor, tensor.data, tensor.data.clone()))
-            self._watched.pop(key, None)
+                self._copied.add(key)
         generator = named.get("generator")
         if generator is not None and _torch.generator_id(generator) not in self._states:
             self._states[_torch.generator_id(generator)] = (generator, generator.clone_state())

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from lean_trainer._errors import BudgetError, Uninvited
 from lean_trainer._guards import known_row_wise
-from lean_trainer._inventory import is_metric
 from lean_trainer._memory.sizes import format_bytes
 from lean_trainer._memory.storages import tensors_in
 from lean_trainer._optim.weights import HOST, Weights
+from lean_trainer._reach.inventory import is_metric
 
 #: A longer list among the trainer's attributes is data.
 _FEW = 16

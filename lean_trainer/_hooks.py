@@ -2,6 +2,7 @@
 
 import functools
 from collections import Counter
+from contextlib import nullcontext
 from typing import Any
 
 from lean_trainer._job import Job
@@ -17,19 +18,23 @@ class Hooks:
 
     def __init__(self, trainer: Any, base: type) -> None:
         self._trainer, self._base = trainer, base
+        self._job: Job | None = None
 
     @property
     def callbacks(self) -> list[Callback]:
         return [callback for callback in self._trainer.callbacks if isinstance(callback, Callback)]
 
     def fire(self, hook: str) -> None:
-        getattr(self._trainer, hook)()
-        for callback in self._trainer.callbacks:
-            getattr(callback, hook)(self._trainer)
+        if self._job and self._job.true_weights.is_hidden:
+            self._job.release()  # An earlier hook has left a `predict` unfinished.
+        with self._job.true_weights.shown() if self._job else nullcontext():
+            getattr(self._trainer, hook)()
+            for callback in self._trainer.callbacks:
+                getattr(callback, hook)(self._trainer)
 
     def connect(self, job: Job) -> None:
         """Nobody listening for the gradients leaves the planner more to choose from."""
-        hook = "on_before_optimizer_step"
+        self._job, hook = job, "on_before_optimizer_step"
         job.before_update = functools.partial(self.fire, hook) if self.listeners(hook) else None
 
     def listeners(self, hook: str) -> list[Any]:

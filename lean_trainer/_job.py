@@ -14,24 +14,27 @@ from torch.optim import Optimizer
 
 from lean_trainer._cutter import Cutter
 from lean_trainer._guests import Guests
-from lean_trainer._inventory import GENERATORS
-from lean_trainer._losses.tally import Weighting
+from lean_trainer._losses.weighting import Weighting
 from lean_trainer._memory.cpu import CpuMeter
 from lean_trainer._memory.cuda import CudaMeter
 from lean_trainer._memory.host import host_memory
 from lean_trainer._memory.meter import Meter
 from lean_trainer._optim import probe
-from lean_trainer._optim.groups import departs_from_adam, parameters_of, state_tensors, step_additions
+from lean_trainer._optim.groups import departs_from_adam, layers, parameters_of, state_tensors, step_additions
 from lean_trainer._optim.masters import SIXTEEN_BITS
 from lean_trainer._optim.scale import LossScale
 from lean_trainer._optim.team import Team, members_of
+from lean_trainer._optim.true_weights import TrueWeights
 from lean_trainer._optim.weights import HOST, Weights
+from lean_trainer._reach.inventory import Stocktaker, Writes
 from lean_trainer._state import State
 from lean_trainer._world.courier import Courier
 from lean_trainer._world.owners import Owners
 from lean_trainer._world.world import World
 
 Replacement = Callable[[Optimizer], Optimizer]
+#: The weights that a hook has done with go back to 16 bits once those in fp32 take this part of the budget.
+_UPCAST_SHARE = 32
 
 
 @dataclass
@@ -57,8 +60,14 @@ class Findings:
     uneven: bool = False
     #: The sizes of those axes of the batch being planned for that differ between such batches.
     lengths: frozenset[int] = frozenset()
-    #: The tensors that a forward pass changes in place and the generators that it draws from, by id.
-    written: dict[int, Any] = field(default_factory=dict)
+    written: Writes = field(default_factory=Writes)
+    #: Why two passes from the same restored state may differ. It is empty if they do not, and None until that is known.
+    hidden_state: str | None = None
+    #: Whether the model's layers give the same loss without the generation cache that its forward pass makes.
+    spares_cache: bool = False
+    #: The forms of batch that have been shown to split, and the places that each piece may write the same value to.
+    split_forms: frozenset[Hashable] = frozenset()
+    split_writes: frozenset[str] = frozenset()
     #: Each pass gets its own copy of the batch, since it may write to it.
     copies_batch: bool = False
     #: Frozen 16-bit weights cannot meet trainable ones in fp32 unless they are widened too.
@@ -71,6 +80,8 @@ class Findings:
     wild_gradients: bool = False
     #: The passes of a step can be weighted only by a host that waits for their counts.
     reads_counts: bool = False
+    #: The terms of the loss have had counts that are out of proportion, so each needs a weight of its own.
+    uneven_terms: bool = False
     #: Whether the first batch's pass draws random numbers, and whether its loss is finite.
     random: bool = False
     finite: bool = False
@@ -116,12 +127,17 @@ class Job:
         self.courier = Courier(world, self.weights, device, self.owners)
         #: Whether the ranks have been given the same weights.
         self.levelled = False
+        self.true_weights = TrueWeights(self.weights, lambda: self.meter.budget // _UPCAST_SHARE)
         self.guests = Guests(roots, self.weights, device)
         self.state = State()
         #: Tells this run's checkpoints from those of others. A resumed run takes its checkpoint's.
         self.name = uuid.uuid4().hex
         self.findings = Findings()
         self._findings: dict[str | None, Findings] = {None: self.findings}
+        #: Where the walk over the state of a step starts, beside the model: the trainer, the loss and the metrics.
+        self.entry_points: dict[str, Any] = {}
+        model = Stocktaker(lambda: dict(zip(("model", "loss"), roots, strict=False)), self.findings.written)
+        self.reachable = Stocktaker(lambda: self.entry_points, self.findings.written, model)
         #: For each owner, what gives the tensors that it keeps beside the model, such as a moving average.
         self.copies: dict[object, Callable[[], Iterable[Tensor]]] = {}
         self.meter = self._meter(device, budget)
@@ -231,9 +247,6 @@ class Job:
             for parameter in resting:
                 parameter.requires_grad_(True)
 
-    def own_generators(self) -> dict[int, Any]:
-        return {id(value): value for value in self.guests.attributes.values() if isinstance(value, GENERATORS)}
-
     def optimizers(self) -> list[Optimizer]:
         return list(self._optimizers.values())
 
@@ -248,6 +261,7 @@ class Job:
                     f"configure_optimizer, got {built!r}."
                 )
             self._optimizers[replacement] = built
+            self.findings.written.skipped |= {id(layer): layer for layer in (built, *layers(built))}
             self._offered = set(self.model.parameters())
         return self._optimizers[replacement]
 

@@ -1,35 +1,38 @@
 """The forward and backward passes of one update: each batch, in its pieces, weighted as one."""
 
+import functools
 import math
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lean_trainer import _torch
+from lean_trainer import _batches, _gradient_hooks, _torch
 from lean_trainer._audit import Audit
 from lean_trainer._costs.cost import WIDE_SUM_PASSES
-from lean_trainer._errors import Unsuitable
+from lean_trainer._errors import OtherCode, Unsuitable
 from lean_trainer._forward import Forward
-from lean_trainer._inventory import Stocktaker
 from lean_trainer._job import Job
 from lean_trainer._losses.objective import Loss
-from lean_trainer._losses.tally import QuietTally, Tally
+from lean_trainer._losses.shares import Shares
+from lean_trainer._losses.tally import QuietTally, Tally, UnevenTerms
 from lean_trainer._memory import link
 from lean_trainer._optim import gradients
 from lean_trainer._optim.far_gradients import FarGradients
 from lean_trainer._optim.layout import Layout
 from lean_trainer._ranks.exchange import Exchange, Joint
+from lean_trainer._reach.rewinding import Rewinder
+from lean_trainer._reach.snapshot import Snapshot
 from lean_trainer.strategies.base import Setup
 from lean_trainer.strategies.microbatch import Microbatch
 
 
 class Passes:
-    def __init__(self, job: Job, setup: Setup, layout: Layout, inventory: Stocktaker) -> None:
+    def __init__(self, job: Job, setup: Setup, layout: Layout) -> None:
         self.forward = Forward(job, setup)
         self._parameters = job.trainable()
         self.far = FarGradients(setup._keeping.away.intersection(self._parameters))
@@ -41,7 +44,10 @@ class Passes:
         self.most_pieces: int | None = None
         #: The least time that the host has taken to queue a forward pass.
         self.quickest_forward = math.inf
-        self._job, self._setup, self._layout, self._inventory = job, setup, layout, inventory
+        #: Whether the user's code is running on a part of a batch, or was when it failed.
+        self.in_a_piece = False
+        self._arriving = job.update_order()
+        self._job, self._setup, self._layout = job, setup, layout
 
     def loss(self, batch: Any, *, first_piece: bool = False) -> Loss:
         start = time.perf_counter()
@@ -55,50 +61,119 @@ class Passes:
         compiler, known = self._setup._compiler, self.audit is not None and not self.audit.learning
         return _torch.graph_nodes_made() + (known * compiler.compilations - compiler.own_nodes if compiler else 0)
 
-    def gather(self, batches: Sequence[Any], scale: float, check: Callable[[], None] = lambda: None) -> Tally | Joint:
+    def gather(
+        self,
+        batches: Sequence[Any],
+        scale: float,
+        past: Snapshot | None = None,
+        check: Callable[[], None] = lambda: None,
+    ) -> Tally | Joint:
         """Leaves the summed gradient, which the tally's correction and the scale must still be applied to.
 
-        `check` may still fail the step, on every rank.
+        `past` is the state before the passes. `check` may still fail the step, on every rank.
         """
-        job, exchange = self._job, self.exchange
-        groups = [job.cutter.split(batch, self._pieces(batch)) for batch in batches]
-        passes = sum(map(len, groups))
-        quiet = passes > 1 and link.is_remote(job.device) and not job.findings.reads_counts
-        weighting = job.findings.weighting
-        if exchange:  # Among ranks, even a single pass is one of several.
-            tally = Tally(max(passes, 2), weighting, keeps_terms=passes == 1)
-        else:
-            tally = (QuietTally if quiet else Tally)(passes, weighting)
+        job = self._job
+        self.in_a_piece = False
+        groups = [self._split(batch) for batch in batches]
+        if self.exchange or sum(map(len, groups)) > 1:
+            past = past or Snapshot(job.reachable(), job.device, job.findings.written)
+        self.forward.scale, self.forward.records = scale, job.findings.uneven_terms
+        try:
+            return self._gather(groups, scale, past, check)
+        except UnevenTerms:
+            assert past is not None
+            # No rank knows of another's trials, and all must count alike.
+            self.forward.records, job.findings.uneven_terms = True, not self._setup.trial
+        gradients.clear(job.weights.parameters())
+        past.restore()
+        return self._gather(groups, scale, past, check)
+
+    def _gather(
+        self, groups: list[list[Any]], scale: float, past: Snapshot | None, check: Callable[[], None]
+    ) -> Tally | Joint:
+        job, exchange, passes = self._job, self.exchange, sum(map(len, groups))
+        tally, apart = self._tally(groups, past)
         wide = max(passes, max(map(len, groups), default=0) * job.accumulate) >= WIDE_SUM_PASSES
-        self.forward.scale = scale
+        whole = passes == 1 and scale == 1 and not exchange
         with (
             self.far.gathering(
                 wide=wide or (job.before_update is not None and scale != 1), also=self._outbound if passes > 1 else ()
             ),
-            exchange.step(tally) if exchange else nullcontext(),
+            exchange.step(tally, scale, apart=apart) if exchange else nullcontext(),
         ):
-            for pieces in groups:
-                tally.next_batch()
-                counters = self._inventory().counters() if len(pieces) > 1 else None
-                for index, piece in enumerate(taken := pieces[: self.most_pieces]):
-                    if counters and index:
-                        counters.rewind()  # A count of forward passes must advance once a batch.
-                    last = pieces is groups[-1] and index == len(taken) - 1
-                    self._add(tally, piece, scale, index if len(pieces) > 1 else None, last=last)
-                    if wide:
-                        gradients.widen(self._parameters)
+            for loss, last in self._losses(groups, tally):
+                if last:
+                    (exchange.before_last_backward if exchange else tally.close)()
+                if isinstance(weight := tally.weight(), Tensor) or weight:
+                    with nullcontext() if whole else _gradient_hooks.held_back(self._parameters):
+                        self._backward(loss.pop(), weight * scale)
+                loss.clear()
+                if wide:
+                    gradients.widen(self._parameters)
             check()
-        return exchange.result if exchange and exchange.result else tally
+        if exchange and exchange.result:
+            return exchange.result
+        if not whole:
+            _gradient_hooks.deliver(self._arriving, self.far, tally.correction / scale, scaled=scale != 1)
+        return tally
 
-    def _add(self, tally: Tally, batch: Any, scale: float, piece: int | None, *, last: bool) -> None:
-        loss = self.loss(batch, first_piece=piece == 0)
-        weight = tally.add(loss, lambda: self._job.cutter.rows(batch), piece=piece is not None)
-        if not tally.consistent:
-            raise Unsuitable(Microbatch.name, "the counts that the loss divides by do not add up over pieces")
-        if last and self.exchange:
-            self.exchange.before_last_backward()
-        if isinstance(weight, Tensor) or weight:
-            self._backward(loss.value, weight * scale)
+    def _tally(self, groups: list[list[Any]], past: Snapshot | None) -> tuple[Tally, bool]:
+        """Terms that need weights of their own get them from a forward pass ahead, unless each rank has only one."""
+        job, exchange, weighting = self._job, self.exchange, self._job.findings.weighting
+        passes = sum(map(len, groups))
+        expected = max(passes, 2) if exchange else passes  # Among ranks, even a single pass is one of several.
+        if not self.forward.records or expected == 1:
+            quiet = link.is_remote(job.device) and not (exchange or job.findings.reads_counts or passes == 1)
+            return (QuietTally if quiet else Tally)(expected, weighting), False
+        if exchange and max(exchange.gather("the passes of a step", passes)) == 1:
+            return Tally(expected, weighting), True
+        assert past is not None
+        ahead = Tally(expected, weighting)
+        for loss, _ in self._losses(groups, ahead):
+            ahead.weight()
+            loss.clear()
+        past.restore()
+        everyones, start = exchange.everyones(ahead.passes) if exchange else (ahead.passes, 0)
+        return Tally(expected, weighting, Shares(everyones).of[start:]), False
+
+    def _losses(self, groups: list[list[Any]], tally: Tally) -> Iterator[tuple[list[Tensor], bool]]:
+        """Each pass's loss, in a list that the caller empties to free the graph, and whether it is the last."""
+        job = self._job
+        for at, pieces in enumerate(groups, 1):
+            tally.next_batch()
+            rewinder = Rewinder(job.reachable(), job.device, job.findings.written) if len(pieces) > 1 else None
+            for index, piece in enumerate(taken := pieces[: self.most_pieces]):
+                self.in_a_piece = rewinder is not None
+                if rewinder:
+                    rewinder.rewind()
+                loss = self.loss(piece, first_piece=self.in_a_piece and not index)
+                tally.add(loss, functools.partial(job.cutter.rows, piece), piece=self.in_a_piece)
+                if not tally.consistent:
+                    raise Unsuitable(Microbatch.name, "the counts that the loss divides by do not add up over pieces")
+                box = [loss.value]
+                del loss
+                yield box, at == len(groups) and index == len(taken) - 1
+                if rewinder:
+                    self._check_writes(rewinder)
+                self.in_a_piece = False
+
+    def _check_writes(self, rewinder: Rewinder) -> None:
+        rewinder.note_pass()
+        if rewinder.fault:
+            raise Unsuitable(Microbatch.name, rewinder.fault)
+        for name in (rewinder.writes or {}).keys() - self._job.findings.split_writes:
+            raise self._unchecked(f"the step changes {name}")
+
+    def _unchecked(self, what: str) -> Exception:
+        """It is checked once. If that does not explain it, the batch is not split."""
+        checked = self.audit is None or self.audit.learning
+        return Unsuitable(Microbatch.name, f"{what}, which its checks do not explain") if checked else OtherCode(what)
+
+    def _split(self, batch: Any) -> list[Any]:
+        pieces = self._job.cutter.split(batch, self._pieces(batch))
+        if len(pieces) > 1 and _batches.form_of(batch) not in self._job.findings.split_forms:
+            raise self._unchecked("the batch has another structure than the first")
+        return pieces
 
     def _pieces(self, batch: Any) -> int:
         if self._setup._piece_rows is None:

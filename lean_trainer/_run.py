@@ -18,9 +18,10 @@ from lean_trainer._phases import Stepper, merged
 from lean_trainer._progress import Progress
 from lean_trainer._ranks.levelling import level_ranks
 from lean_trainer._ranks.strays import warn_of_strays
+from lean_trainer._reach.snapshot import Snapshot
 from lean_trainer._saving.changes import Changes
 from lean_trainer._saving.checkpoint import Checkpoint
-from lean_trainer._snapshot import Snapshot
+from lean_trainer._saving.step_state import StepState
 from lean_trainer._step import Outcome
 
 #: This many steps in a row without a finite loss and gradient stop the run.
@@ -49,6 +50,7 @@ class Run:
     schedules: Schedules
     validation: Validation | None
     changes: Changes
+    step_state: StepState
     progress: Progress
     interrupts: Interrupts
     #: Is shown the first batch before it is planned for.
@@ -88,6 +90,8 @@ class Run:
         self.hooks.fire("on_fit_start")
         self.hooks.connect(self.job)
         self.feed.hooked = bool(self.hooks.listeners("on_step_end") or self.validation or self.feed.remembers)
+        if checkpoint is not None or self.feed.remembers:
+            self.step_state.begin()
         if checkpoint is not None:
             self._resume(checkpoint)
         while self._going_on() and self.feed.has_epochs():
@@ -223,7 +227,8 @@ class Run:
         job = self.job
         if self._stepping:
             raise RuntimeError("evaluate, predict and save cannot be called in the middle of a step. Use on_step_end.")
-        dice = Snapshot((), job.device, {id(generator): generator for generator in _dice.of_training(job).values()})
+        reached = (generator for inventory in job.reachable() for generator in inventory.generators)
+        dice = Snapshot((), job.device, generators=[*_dice.of_training(job).values(), *reached])
         try:
             with self.stepper.suspended():
                 yield

@@ -2,6 +2,7 @@
 
 import logging
 import warnings
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
@@ -9,12 +10,12 @@ from itertools import chain
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from lean_trainer._audit import Audit
 from lean_trainer._batches import Size
 from lean_trainer._errors import BudgetError, DoubleBackward, OtherCode, Uninvited, Unsuitable, summary
 from lean_trainer._feed import Feed
-from lean_trainer._inventory import Stocktaker
 from lean_trainer._job import Job
 from lean_trainer._memory import link
 from lean_trainer._optim.groups import step_additions
@@ -22,9 +23,11 @@ from lean_trainer._planning.plan import Plan
 from lean_trainer._planning.planner import Leaner, Planner, Wishes
 from lean_trainer._planning.sandbox import released
 from lean_trainer._preparation import prepared
+from lean_trainer._reach.inventory import Inventory
 from lean_trainer._repertoire import Entry, Repertoire
 from lean_trainer._step import Outcome, Step
 from lean_trainer._world.world import RankFailure, Setback
+from lean_trainer.strategies.microbatch import Microbatch
 
 _log = logging.getLogger("lean_trainer")
 _MOST_RETRIES = 8
@@ -59,10 +62,12 @@ class Runner:
         self._stack = ExitStack()
         self._shapes: set[frozenset[tuple[int, ...]]] = set()
         self._audits: dict[Plan, Audit] = {}
-        self._inventory = Stocktaker(job.roots, job.findings.written)
+        #: The inventories that the next step starts from, and the model's parts when the first of them was made.
+        self._inventories: list[Inventory] = []
+        self._parts: tuple[weakref.ref[Inventory], list[nn.Module], list[Tensor]] | None = None
 
     def close(self) -> None:
-        self._in_force = None
+        self._in_force, self._inventories = None, []
         self._stack.close()
 
     def suspend(self) -> Callable[[], None]:
@@ -103,13 +108,13 @@ class Runner:
             try:
                 self.familiar = entry.steps >= 2 and entry.has_fitted(size)
                 with self._job.meter.watch(familiar=self.familiar):
-                    steady = self._is_in_force(entry) and len(self._job.guests.everyone) == len(self._job.roots)
+                    known, self._inventories = self._inventories if self._is_in_force(entry) else [], []
                     step = self._put_in_force(entry)
                     if step.passes.audit:
                         step.passes.audit.learning = not entry.steps
-                    outcome = step.run(batches, self._inventory.last if steady else None)
-            except (RuntimeError, Unsuitable, DoubleBackward, Uninvited, OtherCode, Setback) as error:
-                cause = _cause(error, entry.plan)
+                    outcome = step.run(batches, known)
+            except (Exception, DoubleBackward, Uninvited, Setback) as error:
+                cause = _cause(error, entry.plan, in_a_piece=step is not None and step.passes.in_a_piece)
                 if cause is None:
                     raise
                 if step is not None:
@@ -126,7 +131,7 @@ class Runner:
                     self._job.updates += 1
                     self._planner.commit(entry.plan)
                 return outcome
-            del step
+            step, known = None, []
             self.close()
             self._job.meter.refresh()
         raise BudgetError(
@@ -190,10 +195,15 @@ class Runner:
 
     def _repertoire(self, size: Size) -> Repertoire:
         """There is one for all that a plan depends on, beside the batch's size."""
-        inventory = self._inventory()
+        self._inventories = self._job.reachable()
+        if self._parts is None or self._parts[0]() is not self._inventories[0]:
+            modules = list(self._job.weights.modules())
+            own = [parameter for module in modules for parameter in module.parameters(recurse=False)]
+            self._parts = weakref.ref(self._inventories[0]), modules, own
+        _, modules, own = self._parts
         groups = [group["params"] for optimizer in self._job.optimizers()[:1] for group in optimizer.param_groups]
-        trainable = tuple(p.requires_grad for parameters in (inventory.parameters, *groups) for p in parameters)
-        modes = tuple(module.training for module in inventory.modules)
+        trainable = tuple(p.requires_grad for parameters in (own, *groups) for p in parameters)
+        modes = tuple(module.training for module in modules)
         kind = size.kind, trainable, tuple(map(len, groups)), modes, step_additions(self._job.optimizer())
         return self.repertoires.setdefault(kind, Repertoire())
 
@@ -241,7 +251,6 @@ class Runner:
 
     def _add(self, batches: Sequence[Any], size: Size, need: _Need) -> Entry:
         self.close()
-        self._inventory.forget_if_changed()
         _log.debug("planning: %s", need.reason)
         if self._job.findings.uneven and self._shapes and not self._job.findings.compiled:
             fixed = frozenset.intersection(*(frozenset(chain(*shapes)) for shapes in self._shapes))
@@ -275,14 +284,16 @@ class Runner:
         return self._in_force[1]
 
 
-def _cause(error: BaseException, plan: Plan) -> BaseException | None:
+def _cause(error: BaseException, plan: Plan, *, in_a_piece: bool) -> BaseException | None:
     """What another plan could avoid. An error of the user's own comes back when the next plan is made."""
     if isinstance(error, RankFailure):
         return None
-    if isinstance(error, torch.OutOfMemoryError) or not isinstance(error, RuntimeError):
+    if isinstance(error, torch.OutOfMemoryError | Unsuitable | DoubleBackward | Uninvited | OtherCode | Setback):
         return error
     suspects = [strategy for strategy in plan.strategies if strategy._accelerates and not strategy._idle]
-    return Unsuitable(suspects[-1].name, f"a step fails under it ({summary(error)})") if suspects else None
+    if suspects and isinstance(error, RuntimeError):
+        return Unsuitable(suspects[-1].name, f"a step fails under it ({summary(error)})")
+    return Unsuitable(Microbatch.name, f"the model fails on a piece ({summary(error)})") if in_a_piece else None
 
 
 def _refuse_retry(step: Step, error: BaseException) -> None:

@@ -29,6 +29,7 @@ def session(job: Job, *, training: bool, in_train_mode: bool = True) -> Iterator
             yield
         finally:
             job.busy = False
+            job.reachable.forget()
             _hand_back(job, trained=job.updates > updates)
             for parameter, grad in grads.items():
                 parameter.grad = grad

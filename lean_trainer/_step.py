@@ -13,7 +13,6 @@ from torch import Tensor
 
 from lean_trainer import _batches, _torch
 from lean_trainer._errors import OtherCode, Unsuitable
-from lean_trainer._inventory import Inventory, Stocktaker
 from lean_trainer._job import Job
 from lean_trainer._losses.tally import MustWait
 from lean_trainer._memory.link import Readback
@@ -23,7 +22,8 @@ from lean_trainer._optim.updater import Factor, Updater
 from lean_trainer._optim.weights import HOST
 from lean_trainer._passes import Passes
 from lean_trainer._ranks.exchange import Joint
-from lean_trainer._snapshot import Snapshot
+from lean_trainer._reach.inventory import Inventory
+from lean_trainer._reach.snapshot import Snapshot
 from lean_trainer._uploads import Uploads, landing_bytes
 from lean_trainer.strategies.base import Setup
 
@@ -58,8 +58,7 @@ class Step:
         #: When the host had queued the last step's passes.
         self.queued_at = 0.0
         self._job = job
-        self._inventory = Stocktaker(job.guests.everyone, job.findings.written)
-        self.passes = Passes(job, setup, updater.layout, self._inventory)
+        self.passes = Passes(job, setup, updater.layout)
         self._parameters = job.trainable()
         self._everything = job.weights.parameters()
         self._uploads: Uploads | None = None
@@ -80,14 +79,14 @@ class Step:
         if self.updater.wild is not None and self.updater.wild.item():
             self._note_wild_gradient()
 
-    def run(self, batches: Sequence[Any], inventory: Inventory | None = None) -> Outcome:
+    def run(self, batches: Sequence[Any], inventories: Sequence[Inventory] = ()) -> Outcome:
         """If this raises and `updater.committed` is false, it is as if it had never been called.
 
-        An `inventory` that is known to be up to date spares a look at the whole model while the device waits.
+        `inventories` that are known to be up to date spare a look at the whole model while the device waits.
         """
         job = self._job
         job.weights.conceal()
-        past = Snapshot([inventory or self._inventory()], job.device, job.findings.written)
+        past = Snapshot(inventories or job.reachable(), job.device, job.findings.written)
         marks = _versions(batches)
         gradients.clear(self._everything)
         self.spoilt = False
@@ -110,7 +109,7 @@ class Step:
             return outcome
         except BaseException:
             if not self.updater.committed:
-                self.spoilt = self._note_writes(past)
+                self.spoilt = bool(past.lost())
                 past.restore()
             raise
         finally:
@@ -133,14 +132,10 @@ class Step:
             self._uploads.send(upcoming[0])
         return figures.wait()  # Waits for the device.
 
-    def _note_writes(self, past: Snapshot) -> bool:
-        lost = past.lost()
-        self._job.findings.written.update({id(tensor): tensor for tensor in lost})
-        return bool(lost)
-
     def _check_writes(self, past: Snapshot) -> None:
-        if self._note_writes(past) and self.passes.audit:  # Pieces and recomputed blocks have written too often.
-            raise OtherCode("the forward pass has begun to write to a large tensor of the model")
+        lost = set(map(id, past.lost()))
+        if lost and self.passes.audit and any(id(t) in lost for t in (*self._everything, *self._job.model.buffers())):
+            raise OtherCode("the forward pass has begun to write to a large tensor of the model")  # More than once.
 
     def _update_after_backward(self, batches: Sequence[Any], past: Snapshot) -> Outcome:
         self._looked_ahead = False
@@ -161,7 +156,7 @@ class Step:
     def _gather_and_update(self, batches: Sequence[Any], past: Snapshot) -> Outcome:
         job, updater = self._job, self.updater
         scale = self.scale.value if self.scale else 1.0
-        tally = self.passes.gather(batches, scale, lambda: self._check_writes(past))
+        tally = self.passes.gather(batches, scale, past, lambda: self._check_writes(past))
         factor, figures, doubts = tally.correction / scale, tally.figures(), tally.doubts()
         norm = (tally.norm if isinstance(tally, Joint) else self._norm()) * factor
         readback, self.queued_at = Readback({**figures, _NORM: norm, _DOUBT: sum(doubts)}), time.perf_counter()

@@ -1,8 +1,10 @@
 """Every private name of torch that the package uses."""
 
 import copy
+import re
 from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -19,7 +21,11 @@ ORDINARY = (Tensor, nn.Parameter)
 STEP_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
 _GLOBAL_STEP_HOOKS = (_global_optimizer_pre_hooks, _global_optimizer_post_hooks)
 MODULE_REGISTRIES = ("_parameters", "_buffers", "_modules")
-HOOK_REGISTRIES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+#: A module's attributes that only `state_dict` and `load_state_dict` look at.
+STATE_DICT_FIELDS = frozenset(name for name in vars(nn.Module()) if "state_dict" in name or "persistent" in name)
+#: A tensor's hooks: those that are handed its gradient, and those that run once that has been accumulated.
+TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+LoaderIterator = torch.utils.data.dataloader._BaseDataLoaderIter
 
 
 def unobserved() -> AbstractContextManager[Any]:
@@ -45,6 +51,25 @@ def inside_custom_function() -> bool:
     return not torch._C._is_fwd_grad_enabled()
 
 
+def tensor_hooks(tensors: Iterable[Tensor], kind: str) -> list[dict[int, Any] | None]:
+    with without_function_modes():
+        return list(map(attrgetter(kind), tensors))
+
+
+def global_module_hooks() -> list[dict[int, Any]]:
+    """The registries of the hooks that run for every module."""
+    return [hooks for name, hooks in vars(nn.modules.module).items() if re.fullmatch(r"_global_\w+ward\w*_hooks", name)]
+
+
+def has_storage(tensor: Tensor) -> bool:
+    return bool(torch._C._has_storage(tensor))
+
+
+def storage_users(tensor: Tensor) -> int:
+    """Grows by one with each tensor that shares its memory."""
+    return int(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata))
+
+
 def storage_id(storage: torch.UntypedStorage) -> int:
     return storage._cdata
 
@@ -68,6 +93,11 @@ def generator_id(generator: torch.Generator) -> int:
 def graph_nodes_made() -> int:
     """How many autograd nodes this thread has made so far."""
     return torch._C._autograd._get_sequence_nr()
+
+
+def node_number(node: Any) -> int:
+    """How many nodes its thread had made before it."""
+    return int(node._sequence_nr())
 
 
 def version(tensor: Tensor) -> int:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lean_trainer import _arguments, _batches, _checks
+from lean_trainer import _arguments, _batches, _checks, _torch
 from lean_trainer._cutter import Cutter
 from lean_trainer._evaluation.evaluator import Evaluator
 from lean_trainer._feed import Feed, Unfetched
@@ -32,6 +32,7 @@ from lean_trainer._planning.prices import usual_budgets
 from lean_trainer._planning.profiling import initialise_lazy_layers
 from lean_trainer._planning.rules import Rules, traits_of
 from lean_trainer._progress import Progress
+from lean_trainer._reach.holders import Reachable, mentions
 from lean_trainer._report.figures import Rank
 from lean_trainer._report.ranks import of_fit, of_trials
 from lean_trainer._report.report import MemoryReport
@@ -39,6 +40,7 @@ from lean_trainer._run import Run, Validation
 from lean_trainer._saving.changes import Changes
 from lean_trainer._saving.checkpoint import resuming
 from lean_trainer._saving.export import export
+from lean_trainer._saving.step_state import StepState
 from lean_trainer._session import session
 from lean_trainer._state import State
 from lean_trainer._verify import Verification, verify
@@ -61,7 +63,7 @@ class Result:
         return self.plan._report(self.peak_bytes, self._ranks, trained=True)
 
 
-class Trainer:
+class Trainer(Reachable):
     """Runs the same training as a plain loop, inside a memory budget, as fast as it can run there.
 
     Args:
@@ -134,6 +136,10 @@ class Trainer:
         self.state: State = job.state
         metrics = _arguments.resolve_metrics(metrics)
         job.guests.attributes, job.guests.invited = vars(self), list(metrics.values())
+        hooks = {"global hooks": _torch.global_module_hooks()}
+        job.entry_points = {"trainer": self, "loss": loss, "metrics": metrics, **hooks}
+        if not mentions(self.compute_loss, "callbacks"):  # They run between steps.
+            job.findings.written.skipped[id(self.callbacks)] = self.callbacks
         job.own_loss = loss is not None or overrides(self, Trainer, "compute_loss")
         job.takes_turns = "phase" in inspect.signature(self.compute_loss).parameters
         job.own_move = overrides(self, Trainer, "move_batch")
@@ -142,7 +148,7 @@ class Trainer:
         self.__hooks.connect(job)
         self.__rules.check(traits_of(job, with_optimizer=False), own_optimizer=job.own_optimizer)
         self.__planners = Planners(job, self.__rules)
-        self.__changes = Changes(job)
+        self.__changes = Changes(job), StepState(job)
         self.__evaluator = Evaluator(job, self.__rules, self.__objective, metrics, self.__borrowed, self.__last_plans)
 
     @property
@@ -218,7 +224,7 @@ class Trainer:
                 progress = Progress(done.step, feed.total, quiet=self.__quiet or not job.world.leads)
                 announce = functools.partial(self.__announce, progress)
                 stepper = Stepper(job, self.__planners, feed, plan, announce, lambda names: self.choose_phases(names))
-                parts = self.__hooks, feed, stepper, self.__schedules, validation, self.__changes, progress, interrupts
+                parts = self.__hooks, feed, stepper, self.__schedules, validation, *self.__changes, progress, interrupts
                 run = Run(job, *parts, self.__meet)
                 with closing(progress), closing(stepper), self.__running(run):
                     run.go(checkpoint)
@@ -362,7 +368,7 @@ class Trainer:
             with session(job, training=False, in_train_mode=False):
                 yield
         else:
-            with self.__run.paused():
+            with job.true_weights.hidden(), self.__run.paused():
                 yield
 
     def __last_plans(self) -> dict[str | None, Plan]:

@@ -14,11 +14,10 @@ from torch import Tensor
 from lean_trainer._batches import Size
 from lean_trainer._costs.profile import Block
 from lean_trainer._encoding.tensor_file import Source, TensorFile, can_store
-from lean_trainer._losses.tally import Weighting
 
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (list, dict, set, int, float)}
-_RECORDS: dict[str, Any] = {"Block": Block, "Size": Size, "Weighting": Weighting}
+_RECORDS: dict[str, Any] = {"Block": Block, "Size": Size}
 _DTYPES = {str(value).removeprefix("torch."): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 
 
@@ -99,6 +98,7 @@ def decode(node: Any, file: TensorFile) -> Any:
         **_COLLECTIONS,
         "float": float,
         "dict": dict,
+        "Weighting": dict,
         "defaultdict": lambda found: defaultdict(_FACTORIES[found[0]], found[1]),
         "counter": lambda pairs: Counter(dict(pairs)),
         "tensor": lambda found: file.read(*found),

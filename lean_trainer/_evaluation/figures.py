@@ -3,7 +3,8 @@
 import functools
 import math
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -11,52 +12,32 @@ from torch import Tensor, nn
 
 from lean_trainer._batches import map_leaves
 from lean_trainer._evaluation.inference import Task
-from lean_trainer._inventory import is_metric
 from lean_trainer._job import Job
 from lean_trainer._losses.objective import Loss, Objective
-from lean_trainer._losses.tally import Tally, Weighting
-from lean_trainer._losses.terms import weighted_labels
+from lean_trainer._losses.shares import Pass, Shares, portable
+from lean_trainer._losses.tally import read_pass
+from lean_trainer._losses.terms import terms_of, weighted_labels
+from lean_trainer._losses.weighting import Weighting
+from lean_trainer._reach.inventory import is_metric
 from lean_trainer._world.world import World
 from lean_trainer.strategies._precision import widened
 
 
 class Means:
-    """Running totals, so that their memory does not grow with the batches."""
+    """A few numbers for each pass."""
 
-    def __init__(self) -> None:
-        self._totals: dict[Any, tuple[float, float]] = {}
-        self._is_sum = False
+    def __init__(self, passes: Iterable[Pass] = ()) -> None:
+        self.passes = list(passes)
 
     def add(self, loss: Loss, rows: int, weighting: Weighting | None) -> None:
-        tally = Tally(2, weighting)
-        if tally.add(loss, lambda: rows, piece=False):
-            self._is_sum = tally.is_sum
-            self._add(None, loss.value, 1 if tally.is_sum else tally.count)
-            labels = weighted_labels(loss.value) if loss.metrics and loss.weight is None else None
-            for name, value in loss.metrics.items():
-                self._add(name, value, tally.count if labels is None else labels)
-
-    def _add(self, name: Any, value: Any, count: float) -> None:
-        total, counted = self._totals.get(name, (0.0, 0.0))
-        self._totals[name] = (
-            total + float(value.detach() if isinstance(value, Tensor) else value) * count,
-            counted + count,
-        )
-
-    @classmethod
-    def joined(cls, parts: Sequence["Means"]) -> "Means":
-        whole = cls()
-        for part in parts:
-            whole._is_sum |= part._is_sum
-            for name, (total, count) in part._totals.items():
-                before = whole._totals.get(name, (0.0, 0.0))
-                whole._totals[name] = before[0] + total, before[1] + count
-        return whole
+        one = read_pass(loss, terms_of(loss.value) if loss.weight is None else None, weighting, lambda: rows)
+        one.labels = weighted_labels(loss.value) if loss.metrics and loss.weight is None else None
+        self.passes.append(one)
 
     def result(self) -> dict[Any, float]:
         """The loss is under None, and is NaN if nothing counted."""
-        means = {name: total / count for name, (total, count) in self._totals.items() if count}
-        return {None: math.nan} | means | ({None: self._totals[None][0]} if self._is_sum else {})
+        shares = Shares(self.passes)
+        return {name: float(value) for name, value in shares.figures().items() if name is None or shares.counted}
 
 
 class Figures(Task):
@@ -135,7 +116,8 @@ class Figures(Task):
     def result(self, *, counts: bool) -> dict[str, Any]:
         """Over all ranks. `counts` is false on one that has had no batch of its own."""
         world = self._job.world
-        means = Means.joined(world.gather("an evaluation", self._means if counts else Means()))
+        own = portable(self._means.passes, self._job.weights.parameters())
+        means = Means(chain(*world.gather("an evaluation", own if counts else [])))
         figures = {"loss" if name is None else name: value for name, value in means.result().items()}
         for name, metric in self._gatherers.items():
             if not counts:

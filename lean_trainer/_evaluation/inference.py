@@ -11,21 +11,23 @@ from typing import Any
 import torch
 
 from lean_trainer._batches import Size, map_leaves
-from lean_trainer._errors import BudgetError, DoubleBackward, Uninvited, summary
+from lean_trainer._errors import BudgetError, DoubleBackward, StartOver, Uninvited, summary
 from lean_trainer._evaluation.setups import Way, in_force, ways
 from lean_trainer._forward import Forward
-from lean_trainer._inventory import Stocktaker
 from lean_trainer._job import Job
 from lean_trainer._losses.objective import Loss
-from lean_trainer._losses.tally import Weighting
+from lean_trainer._losses.terms import terms_of
+from lean_trainer._losses.weighting import Weighting
 from lean_trainer._memory import link
 from lean_trainer._memory.sizes import format_bytes
 from lean_trainer._planning.plan import Plan
+from lean_trainer._planning.repeatability import Repeater
 from lean_trainer._planning.row_flow import WithoutChance
 from lean_trainer._planning.rules import Rules
 from lean_trainer._planning.sandbox import released, sandbox
 from lean_trainer._planning.split_proof import Lab
-from lean_trainer._snapshot import Snapshot
+from lean_trainer._reach.rewinding import Rewinder
+from lean_trainer._reach.snapshot import Snapshot
 from lean_trainer.strategies.base import Setup
 
 #: Added to the budget that a card cannot try.
@@ -74,14 +76,16 @@ class Inference:
         self.task = task
         self._job, self._rules, self._plan, self._phase = job, rules, plan, phase
         # cuDNN's attention would compile a kernel for each shape.
-        self._findings = replace(job.findings_of(phase), uneven=True, weighting=None)
+        self._findings = replace(job.findings_of(phase), uneven=True, weighting=None, spares_cache=False)
         self._forgetful = not self._findings.double_backward
         self._ways: list[Way] = []
         self._stack = ExitStack()
         self._setup: Setup | None = None
         self._studies: dict[object, _Study] = {}
         self._too_large = math.inf
-        self._inventory = Stocktaker(job.guests.everyone, self._findings.written)
+        #: Whether the loss has had several terms, whose values are then recorded.
+        self._records = False
+        self._rewinder: Rewinder | None = None
 
     def close(self) -> None:
         self._setup = None
@@ -92,7 +96,7 @@ class Inference:
         with job.phase(self._phase):
             job.findings = self._findings
             batch = map_leaves(_outside_inference_mode, batch)
-            pending = [batch]
+            pending, self._rewinder = [batch], None
             while pending:
                 try:
                     pending[:1] = self._attempt(pending[0], batch)
@@ -101,6 +105,8 @@ class Inference:
                     if self._findings.double_backward and not self._forgetful:
                         raise RuntimeError("The loss differentiates itself outside its forward pass.") from None
                     self._findings.double_backward, self._forgetful, self._ways = True, False, []
+                except StartOver:
+                    continue
                 except Uninvited as call:
                     job.guests.admit(call.module, job.meter.budget)
                 except torch.OutOfMemoryError as error:
@@ -124,12 +130,13 @@ class Inference:
             self._ways = self._ways or ways(job, self._rules, self._plan, has_loss=self.task.has_loss)
             self._setup = self._stack.enter_context(in_force(job, self._ways[0], forgetful=self._forgetful))
         if size.kind not in self._studies:
+            self._check_cache(batch)
             self._studies[size.kind] = _Study(self._weigh(batch)[0] if self.task.has_loss else None)
         study = self._studies[size.kind]
         if size.elements >= self._too_large and (halves := self._halves(part, batch, study)):
             return halves
         try:
-            loss = self._pass(part)
+            loss = self._pass(part, study, piece=part is not batch)
         except torch.OutOfMemoryError as error:
             released(error)
             job.meter.refresh()
@@ -142,21 +149,44 @@ class Inference:
         self.task.take(loss, job.cutter.rows(part), study.weighting, piece=part is not batch)
         return []
 
-    def _pass(self, part: Any) -> Loss | None:
+    def _pass(self, part: Any, study: _Study, *, piece: bool) -> Loss | None:
         """Leaves no trace unless it returns a loss."""
         job = self._job
         with job.meter.watch(), self._concealed() as setup:
-            past = Snapshot([self._inventory()], job.device, job.findings.written | job.own_generators())
+            if piece:
+                self._rewinder = self._rewinder or Rewinder(job.reachable(), job.device, job.findings.written)
+                self._rewinder.rewind()
+            past = Snapshot(job.reachable(), job.device, job.findings.written)
+            forward = Forward(job, setup, self.task.compute)
+            forward.records = self._records or (study.weighting is not None and study.weighting.clamped)
             try:
-                loss = Forward(job, setup, self.task.compute)(part)
+                loss = forward(part)
             except BaseException:
                 past.restore()
                 raise
-            if (prepare := self.task.must_repeat(loss)) is None:
+            prepare = self.task.must_repeat(loss)
+            unrecorded = loss.scalars is None and loss.weight is None and len(terms_of(loss.value) or ()) > 1
+            if prepare is None and not unrecorded:
+                if piece and self._rewinder:
+                    self._rewinder.note_pass()
                 return loss
+            self._records |= unrecorded
             past.restore()
-            prepare()
+            if prepare:
+                prepare()
         return None
+
+    def _check_cache(self, batch: Any) -> None:
+        job, self._findings.spares_cache = self._job, False
+        few = batch if job.cutter.is_doubtful(batch) or job.cutter.rows(batch) < 3 else job.cutter.head(batch, 2)
+        with job.meter.watch(), self._concealed() as setup:
+            try:
+                spares = Repeater(job, setup, few, self.task.compute, forgets=False).spares_cache()
+            except Exception as error:  # The pass itself raises what is the user's own fault.
+                spares = (
+                    isinstance(released(error), torch.OutOfMemoryError) and job.findings_of(self._phase).spares_cache
+                )
+        self._findings.spares_cache = spares
 
     @contextmanager
     def _concealed(self) -> Iterator[Setup]:
@@ -183,7 +213,7 @@ class Inference:
                 return True
         return self._job.widen_frozen()
 
-    def _weigh(self, batch: Any) -> tuple[Weighting | None, str | None]:
+    def _weigh(self, batch: Any, *, to_cut: bool = False) -> tuple[Weighting | None, str | None]:
         """How the loss adds up over rows, and what stands against cutting them apart."""
         obstacle = ""
         for rows in (2, 1):
@@ -191,6 +221,8 @@ class Inference:
                 with self._job.meter.watch(), self._concealed() as setup:
                     lab = Lab(self._job, setup, self.task.compute)
                     weighting, coupled = lab.weighting(batch, rows)
+                    if to_cut and self.task.has_loss and not (coupled or lab.declared):
+                        coupled = lab.python_numbers(batch, rows)
             except Exception as error:
                 obstacle = _failure(error)
                 if not isinstance(error, torch.OutOfMemoryError):
@@ -199,7 +231,9 @@ class Inference:
                 if lab.declared:
                     return weighting, None
                 unread = "the loss is not a recognised mean or sum over rows; return its 'weight' if it is one"
-                return weighting, coupled or (unread if self.task.has_loss and weighting is None else None)
+                return weighting, coupled or (
+                    unread if self.task.has_loss and not (weighting and weighting.adds_up) else None
+                )
         return None, obstacle
 
     def _halves(self, part: Any, batch: Any, study: _Study) -> list[Any]:
@@ -213,25 +247,35 @@ class Inference:
 
     def _prove(self, batch: Any, study: _Study) -> bool:
         job = self._job
-        weighting, obstacle = self._weigh(batch)
+        weighting, obstacle = self._weigh(batch, to_cut=True)
+        rewinders: list[Rewinder] = []
         study.obstacle = obstacle or ""
 
         def run(part: Any, task: Task, piece: bool) -> None:
             with self._concealed() as setup, sandbox(job, setup, [part]):
+                forward = Forward(job, setup, task.compute)
+                forward.records = True
                 with job.meter.watch(), WithoutChance():
-                    loss = Forward(job, setup, task.compute)(part)
+                    rewinders.append(Rewinder(job.reachable(), job.device, job.findings.written))
+                    loss = forward(part)
+                rewinders[-1].note_pass()
+                rewinders[-1].compare(rewinders[0].writes)
                 task.take(loss, job.cutter.rows(part), weighting, piece=piece)
 
         # A model that squeezes its output may be wrong on one row and right on two.
         for smallest, rows in () if obstacle else ((1, 3), (1, 2), (2, 5), (2, 4)):
             if rows <= job.cutter.rows(batch):
                 whole = job.cutter.head(batch, rows)
+                rewinders.clear()
                 try:
                     difference = self.task.difference(whole, job.cutter.split(whole, 2), run)
                 except Exception as error:
                     study.obstacle = _failure(error)
                     continue
                 assert self._setup is not None
+                if fault := next((each.fault for each in rewinders if each.fault), ""):
+                    study.obstacle = fault
+                    return False
                 if difference <= Lab(job, self._setup).tolerance:
                     study.weighting, study.obstacle, study.smallest = weighting, "", smallest
                     return True

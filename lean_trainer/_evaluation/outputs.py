@@ -13,7 +13,7 @@ from lean_trainer._batches import Path, children_of, map_leaves, rebuild, tensor
 from lean_trainer._evaluation.figures import Means
 from lean_trainer._evaluation.inference import Task
 from lean_trainer._losses.objective import Loss
-from lean_trainer._losses.tally import Weighting
+from lean_trainer._losses.weighting import Weighting
 from lean_trainer._optim.masters import full_dtype
 
 

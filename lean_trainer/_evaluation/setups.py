@@ -16,7 +16,6 @@ from lean_trainer._optim import placement
 from lean_trainer._patching import Switch
 from lean_trainer._planning.plan import Plan
 from lean_trainer._planning.rules import Rules, conflict
-from lean_trainer.strategies._blocks import without_generation_cache
 from lean_trainer.strategies._precision import Precision
 from lean_trainer.strategies.base import Setup, Situation, Strategy
 from lean_trainer.strategies.checkpointing import Checkpointing
@@ -81,7 +80,6 @@ def ways(job: Job, rules: Rules, plan: Plan | None, *, has_loss: bool) -> list[W
 def in_force(job: Job, way: Way, *, forgetful: bool) -> Iterator[Setup]:
     """A `forgetful` pass builds its graph, which tells what the loss is a mean over, and keeps no activation."""
     with applied(job, way.strategies, trial=False, evaluating=True) as setup:
-        setup.forward_contexts.append(lambda: without_generation_cache(job.model))
         if forgetful:
             running = Switch()
             setup.forward_contexts.append(running.set)

@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 import numbers
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
+
+from lean_trainer._losses.terms import Scalars
 
 LossFunction = Callable[[Any, Any], Any]
 _Guess = Callable[[nn.Module, Tensor, Tensor], Tensor]
@@ -182,8 +184,8 @@ class Loss:
     value: Tensor
     metrics: dict[str, Any]
     weight: Any
-    #: The totals that the forward pass took, if they were recorded.
-    totals: Sequence[Tensor] = ()
+    #: The numbers that the forward pass came by, if they were recorded.
+    scalars: Scalars | None = None
     #: Whatever else it returned.
     objects: dict[str, Any] = field(default_factory=dict)
 

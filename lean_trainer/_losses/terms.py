@@ -1,10 +1,12 @@
 """Reads from a loss's autograd graph what it is a mean or a sum over."""
 
 import math
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from lean_trainer import _torch
@@ -12,9 +14,10 @@ from lean_trainer._memory import link
 
 _Reader = Callable[[Any], Any]
 _MEAN, _SUM = 1, 2  # torch's codes for a reduction
-_LINEAR = frozenset(
-    {"Add", "Sub", "Rsub", "Neg", "ToCopy", "Clone", "View", "UnsafeView", "Alias", "Squeeze", "Unsqueeze"}
-)
+#: On one number, these give that number.
+_COPIES = frozenset({"ToCopy", "Clone", "View", "UnsafeView", "Alias", "Squeeze", "Unsqueeze", "Mean", "Sum"})
+#: How many nodes a look around a term covers, and how many terms are told apart.
+_NEAR, _MOST_TERMS = 40, 512
 _ELEMENTWISE_LOSSES = frozenset(
     {
         "MseLoss",
@@ -29,7 +32,10 @@ _ELEMENTWISE_LOSSES = frozenset(
 
 @dataclass(frozen=True)
 class Term:
-    """`factor * sum(values) / count`, where `values` has `size` elements."""
+    """`factor * sum(values) / count`, where `values` has `size` elements.
+
+    An `opaque` term is any other function. If that is of one reduction, it has the count and the size of that.
+    """
 
     count: float
     factor: float
@@ -37,8 +43,25 @@ class Term:
     #: Whether the reduction itself is a mean, and whether the user's code divides its result.
     averaged: bool
     divided: bool
-    #: The reduction in the graph.
+    opaque: bool = False
+    #: Its last node in the graph, and what the loss multiplies that node's result by.
     node: Any = field(default=None, compare=False, repr=False)
+    scale: tuple[float, float] = field(default=(1.0, 1.0), compare=False, repr=False)
+
+    def value_in(self, scalars: "Scalars | None") -> float | None:
+        """Its part of the loss, if that was recorded. It waits for the device."""
+        result = None if scalars is None else scalars.result_of(self.node)
+        times, over = self.scale
+        return None if result is None else times * float(result) / over if over else math.nan
+
+    def identity(self) -> tuple[Hashable, int]:
+        """Tells it from the other terms in a pass that lacks some: by its form, and by the nearest parameter."""
+        pending = deque([self.node])
+        for _ in range(_NEAR):
+            if pending and not hasattr(pending[0], "variable"):
+                pending.extend(child for child, _ in pending.popleft().next_functions if child is not None)
+        leaf = getattr(pending[0], "variable", None) if pending else None
+        return (_kind(self.node), self.factor, self.divided), id(leaf)
 
 
 class _Unrecognised(Exception):
@@ -46,14 +69,27 @@ class _Unrecognised(Exception):
 
 
 def terms_of(loss: Tensor, *, waiting: bool = True) -> list[Term] | None:
-    """The loss as a linear combination of reductions, or None if it is anything else.
+    """The loss as a linear combination of terms, or None if it has no graph.
 
     Reading a number waits for the device. Without `waiting`, one that is there stays a tensor.
     """
-    try:
-        return _walk(loss.grad_fn, 1.0, 1.0, False, 0, _number if waiting else _number_or_tensor)
-    except (_Unrecognised, AttributeError):
+    if loss.grad_fn is None:
         return None
+    number = _number if waiting else _number_or_tensor
+    terms, pending = [], [(loss.grad_fn, 1.0, 1.0, False)]
+    while pending:
+        if len(terms) + len(pending) > _MOST_TERMS:
+            return None
+        node, count, factor, divided = pending.pop()
+        try:
+            found = _step(node, count, factor, divided, number)
+        except (_Unrecognised, AttributeError):
+            found = _opaque(node, count, factor, number)
+        if isinstance(found, Term):
+            terms.append(found)
+        else:
+            pending += reversed(found)
+    return terms
 
 
 def weighted_labels(loss: Tensor) -> int | None:
@@ -74,26 +110,53 @@ def _kind(node: Any) -> str:
     return str(node.name()).partition("Backward")[0]
 
 
-def _walk(node: Any, count: float, factor: float, divided: bool, depth: int, number: _Reader) -> list[Term]:
-    if node is None or depth > 200:
-        raise _Unrecognised
+def _step(node: Any, count: Any, factor: Any, divided: bool, number: _Reader) -> Term | list[tuple[Any, ...]]:
+    """The term that ends in this node, or the node's inputs if it is linear in them."""
     kind = _kind(node)
     inputs = [child for child, _ in node.next_functions]
     live = [child for child in inputs if child is not None]
-    reduced = _reduction(node, kind, number)
-    if reduced is not None:
+    signs = [1.0] * len(inputs)
+    if (reduced := _reduction(node, kind, number)) is not None:
         size, own = reduced
         if not (len(live) == 1 and _kind(live[0]) == "Stack" and _holds_scalars(live[0], size)):
-            return [Term(count * (1 if own is None else own), factor, size, own is not None, divided, node)]
-        live = [child for child, _ in live[0].next_functions if child is not None]
-        factor = factor / (own or 1)
+            total = count * (1 if own is None else own)
+            return Term(total, factor, size, own is not None, divided, node=node, scale=(factor, count))
+        inputs = [child for child, _ in live[0].next_functions]
+        signs = [1 / (own or 1)] * len(inputs)
     elif kind == "Mul" and len(live) == 1:
         factor = factor * number(_torch.saved(node, "self" if inputs[0] is None else "other"))
     elif kind == "Div" and len(live) == 1 and inputs[0] is not None:
         count, divided = count * number(_torch.saved(node, "other")), True
-    elif kind not in _LINEAR and kind not in ("Mean", "Sum"):
+    elif kind in ("Add", "Sub", "Rsub"):
+        alpha = _torch.saved(node, "alpha")
+        signs = {"Add": [1.0, alpha], "Sub": [1.0, -alpha], "Rsub": [-alpha, 1.0]}[kind]
+    elif kind == "Neg":
+        signs = [-1.0]
+    elif kind not in _COPIES:
         raise _Unrecognised
-    return [term for child in live for term in _walk(child, count, factor, divided, depth + 1, number)]
+    pairs = zip(inputs, signs, strict=False)
+    return [
+        (child, count, factor if sign == 1 else factor * sign, divided) for child, sign in pairs if child is not None
+    ]
+
+
+def _opaque(node: Any, count: Any, factor: Any, number: _Reader) -> Term:
+    """Such as the root of a mean, or a mean times a weight that is learnt."""
+    inner: dict[Any, Term] = {}
+    pending = [child for child, _ in node.next_functions if child is not None]
+    for _ in range(_NEAR):
+        below = pending.pop() if pending else None
+        if below is not None and all(math.prod(shape) == 1 for shape in _torch.input_shapes(below)):
+            try:
+                found = _step(below, 1.0, 1.0, False, number)
+            except (_Unrecognised, AttributeError):
+                found = []
+            if isinstance(found, Term):
+                inner[below] = found
+            else:
+                pending += [child for child, _ in below.next_functions if child is not None]
+    only = next(iter(inner.values())) if len(inner) == 1 else Term(1.0, 1.0, 0, False, False)
+    return Term(only.count, factor, only.size, only.averaged, False, opaque=True, node=node, scale=(factor, count))
 
 
 def _reduction(node: Any, kind: str, number: _Reader) -> tuple[int, float | None] | None:
@@ -135,15 +198,26 @@ def _number_or_tensor(value: Any) -> Any:
     return _number(value)
 
 
-class Totals(_torch.TorchDispatchMode):
-    """Keeps each sum that comes to one number, to show what a count was before it was clamped."""
+class Scalars(_torch.TorchDispatchMode):
+    """Keeps each result that is one number, since the graph does not."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.found: list[Tensor] = []
+        #: The sums, which show what a count was before it was clamped.
+        self.totals: list[Tensor] = []
+        self._results: dict[int, Tensor | None] = {}
+
+    def result_of(self, node: Any) -> Tensor | None:
+        builtin = not isinstance(node, torch.autograd.function.BackwardCFunction)
+        return self._results.get(_torch.node_number(node)) if builtin else None
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
-        if _torch.op_name(op) in ("sum", "count_nonzero") and result.numel() == 1:
-            self.found.append(result.clone())
+        first = result[0] if isinstance(result, tuple) and result else result
+        single = type(first) is Tensor and first.layout is torch.strided and first.numel() == 1
+        if single and _torch.op_name(op) in ("sum", "count_nonzero"):
+            self.totals.append(first.clone())
+        # An operator's node is made just before it runs.
+        if (newest := _torch.graph_nodes_made() - 1) not in self._results:
+            self._results[newest] = first.clone() if single and first.is_floating_point() else None
         return result

@@ -49,6 +49,14 @@ def storage_ids(value: Any) -> set[int]:
     return {_torch.storage_id(s) for tensor in tensors_in(value) for s in storages_of(tensor)}
 
 
+def by_storage(tensors: Iterable[Tensor]) -> dict[int, list[Tensor]]:
+    found: dict[int, list[Tensor]] = {}
+    for tensor in tensors:
+        for key in storage_ids(tensor):
+            found.setdefault(key, []).append(tensor)
+    return found
+
+
 def new_storages(op: Any, inputs: Any, outputs: Any) -> Iterator[tuple[Tensor, torch.UntypedStorage]]:
     """The storages that an operator allocated, each with the output that holds it."""
     # `torch.tensor` fills its storage first and shows it to the dispatcher afterwards.

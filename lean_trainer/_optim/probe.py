@@ -27,7 +27,7 @@ from lean_trainer._optim import packing
 from lean_trainer._optim.groups import departs_from_adam, layers, only, parameters_of, step_additions
 from lean_trainer._optim.masters import full_dtype
 from lean_trainer._optim.team import Team
-from lean_trainer._snapshot import Snapshot
+from lean_trainer._reach.snapshot import Snapshot
 
 _PRIMES = (17, 19, 23, 29, 31, 37, 41, 43)
 

@@ -129,6 +129,11 @@ class Weights:
         self._versions[parameter] = _torch.version(parameter)
         return self.masters[parameter]
 
+    @property
+    def is_arranged(self) -> bool:
+        """False before a plan has taken the model in, and once it has been handed back."""
+        return bool(self._arrived)
+
     def is_as_arrived(self) -> bool:
         return not self.away and all(tensor.dtype is dtype for tensor, (dtype, _) in self._arrived.items())
 

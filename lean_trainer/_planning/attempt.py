@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from lean_trainer._batches import Size
+from lean_trainer._batches import Size, form_of
 from lean_trainer._costs.machine import machine_for
-from lean_trainer._errors import OtherRows, Unsuitable, summary
+from lean_trainer._errors import StartOver, Unsuitable, summary
 from lean_trainer._job import Job
 from lean_trainer._memory import link
 from lean_trainer._memory.meter import Reading
@@ -265,7 +265,7 @@ class Attempt:
                 smallest = self._prove(candidate)
             except Unsuitable:
                 if job.cutter.guess_again(self.batch, lambda: self._is_provable(candidate)):
-                    raise OtherRows from None
+                    raise StartOver from None
                 raise
             self._proven = self._weighed = True
             if smallest > job.findings.smallest_piece:
@@ -285,15 +285,21 @@ class Attempt:
         return True
 
     def _prove(self, candidate: Candidate) -> int:
+        """On the largest batch, and on one of each other structure among those of the step."""
+        others = {form_of(batch): batch for batch in self._batches if self.job.cutter.rows(batch) > 1}
+        others.pop(form_of(self.batch), None)
+        return max(self._prove_on(batch, candidate) for batch in (*others.values(), self.batch))
+
+    def _prove_on(self, batch: Any, candidate: Candidate) -> int:
         rows, plainest = candidate.cost._piece_rows or 1, _plainest(candidate)
         everything = tuple(strategy for strategy in candidate.strategies if not strategy._accelerates)
         try:
-            return prove_split(self.job, plainest, self.batch, rows, self._limit)
+            return prove_split(self.job, plainest, batch, rows, self._limit)
         except torch.OutOfMemoryError:
             if len(plainest) + 1 == len(everything):
                 raise
         # The comparison needs more rows than a piece has, so it may need the plan's other savings.
-        return prove_split(self.job, everything, self.batch, rows, self._limit)
+        return prove_split(self.job, everything, batch, rows, self._limit)
 
 
 def _outline(candidate: Candidate) -> object:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from lean_trainer._errors import BudgetError, DoubleBackward, OtherRows, Uninvited, Unsuitable
+from lean_trainer._errors import BudgetError, DoubleBackward, StartOver, Uninvited, Unsuitable
 from lean_trainer._job import Job
 from lean_trainer._memory import link
 from lean_trainer._memory.sizes import format_bytes
@@ -107,6 +107,7 @@ class Planner:
         job = self._job
         initialise_lazy_layers(job, batches[0])
         self._check_optimizer()
+        job.findings.hidden_state = job.findings.hidden_state or None  # The code may have changed since its check.
         while True:
             try:
                 return work()
@@ -114,7 +115,7 @@ class Planner:
                 job.findings.double_backward = True
             except Uninvited as call:
                 job.guests.admit(call.module, job.meter.budget)
-            except OtherRows:
+            except StartOver:
                 continue
             except (RuntimeError, ValueError, TypeError) as error:
                 if isinstance(error, BudgetError) or not job.widen_frozen():
@@ -127,7 +128,7 @@ class Planner:
     def _fits_here(self, batches: Sequence[Any], plan: Plan) -> bool:
         try:
             run_trial(self._job, plan.strategies, plan._grain, largest(batches), self._job.meter.room)
-        except (Exception, DoubleBackward, Uninvited):
+        except (Exception, DoubleBackward, Uninvited, StartOver):
             return False
         return True
 
@@ -152,6 +153,8 @@ class Planner:
         job, rules, preferred, leaner = self._job, self._rules, wishes.preferred, wishes.leaner
         start = job.findings.timings.compiling
         rules.check(traits_of(job), own_optimizer=False)
+        if job.findings.hidden_state and preferred and conflict(preferred.strategies, traits_of(job)):
+            preferred = None
         attempt = self._attempt(batches, job.meter.room)
         if preferred is not None and (given := self._as_given(attempt, preferred)):
             return given

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from lean_trainer._errors import OtherRows
+from lean_trainer._errors import StartOver
 from lean_trainer._planning.attempt import Attempt, Tried
 from lean_trainer._planning.plan import Price, fidelity_of
 from lean_trainer._planning.rules import is_within
@@ -46,7 +46,7 @@ def _estimate(attempt: Attempt, level: str, room: int) -> Candidate | None:
             catalogue.added = []
             catalogue.call_up_last_resorts()
             found = _sound(attempt, level, room)
-    except (ValueError, OtherRows):  # A required strategy is not allowed at this level.
+    except (ValueError, StartOver):  # A required strategy is not allowed at this level.
         found = None
     finally:
         catalogue.added, catalogue.desperate = added, desperate

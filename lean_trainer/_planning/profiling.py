@@ -7,19 +7,20 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lean_trainer import _batches
 from lean_trainer._costs.basis import Basis
 from lean_trainer._costs.machine import machine_for
 from lean_trainer._costs.profile import Profile
 from lean_trainer._costs.trace import Trace, Tracer
-from lean_trainer._errors import OtherRows, Unsuitable
+from lean_trainer._errors import StartOver, Unsuitable
 from lean_trainer._forward import Forward, applied, arrange, working_dtypes
 from lean_trainer._job import Job
 from lean_trainer._memory import link
 from lean_trainer._modes import eval_mode
-from lean_trainer._planning.sandbox import Effects, released, sandbox
+from lean_trainer._planning.repeatability import check_state
+from lean_trainer._planning.sandbox import Effects, leaving_no_trace, released, sandbox
 from lean_trainer._uploads import landing_bytes
 from lean_trainer.strategies.base import Setup, Strategy
 
@@ -54,7 +55,11 @@ def profile(
             _check_weights_fit(job, setup, limit)
             setup._holders.clear()  # The tracer must see all that is saved.
             with job.meter.measure(limit):
-                return count, setup, arrange(job, setup), _record(job, setup, sample, count)
+                dtypes = arrange(job, setup)
+                trace, effects, loss = _record(job, setup, sample, count)
+                forgets = trace.hooked and not job.findings.double_backward
+                check_state(job, setup, sample, loss, effects.iterator, forgets=forgets)
+                return count, setup, dtypes, (trace, effects, math.isfinite(loss))
 
     def runs_on_two_rows() -> bool:
         with contextlib.suppress(Exception):
@@ -90,7 +95,7 @@ def profile(
     assert failure is not None
     # The whole batch is too large, and the first guess at its rows may have made the few fail.
     if cut_failed and job.cutter.guess_again(batch, runs_on_two_rows):
-        raise OtherRows
+        raise StartOver
     raise failure
 
 
@@ -99,18 +104,18 @@ def profile_like(basis: Basis, strategies: Sequence[Strategy], batch: Any) -> Ba
     job, count = basis.job, round(basis.rows / basis.profile.scale)
     sample = job.cutter.head(batch, count) if count < basis.rows else batch
     findings, peak = job.findings, job.meter.peak
-    job.findings = replace(findings, written=dict(findings.written))
+    job.findings = replace(findings)
     try:
         with applied(job, strategies, trial=True) as setup:
             _check_weights_fit(job, setup, job.meter.room)
             setup._holders.clear()
             with job.meter.measure(job.meter.room):
                 dtypes = arrange(job, setup)
-                trace, _, finite = _record(job, setup, sample, count)
+                trace, _, loss = _record(job, setup, sample, count)
     finally:
         job.findings, job.meter.peak = findings, peak
     measured = Profile(trace, basis.profile.scale, _gradient_sizes(job, dtypes))
-    facts = (basis.random, basis.stateful, finite, basis.foreign_bytes, basis.landing_bytes)
+    facts = (basis.random, basis.stateful, math.isfinite(loss), basis.foreign_bytes, basis.landing_bytes)
     return Basis(job, measured, basis.machine, dtypes, setup._compute_dtype, basis.rows, *facts)
 
 
@@ -139,7 +144,7 @@ def _take_precautions(job: Job, batch: Any, allowance: float) -> None:
     for buffer in sorted(buffers, key=Tensor.numel):
         allowance -= 2 * buffer.nbytes  # One copy for the step, and one for a recomputed block.
         if allowance >= 0:
-            job.findings.written[id(buffer)] = buffer
+            job.findings.written.add([buffer])
 
 
 def _row_counts(rows: int, whole_first: bool) -> list[int]:
@@ -148,22 +153,22 @@ def _row_counts(rows: int, whole_first: bool) -> list[int]:
     return list(dict.fromkeys([rows, few, 1] if whole_first else [few, 1, rows]))
 
 
-def _record(job: Job, setup: Setup, batch: Any, rows: int) -> tuple[Trace, Effects, bool]:
+def _record(job: Job, setup: Setup, batch: Any, rows: int) -> tuple[Trace, Effects, float]:
     forward = Forward(job, setup)
     given = {"batch" + "".join(f"[{key!r}]" for key in path): tensor for path, tensor in _batches.tensors(batch)}
-    finite = []
+    losses = []
 
     def loss(tracer: Tracer) -> Tensor:
         value = forward(batch).value
         with tracer.hiding():  # The read would count as the model's own.
-            finite.append(math.isfinite(value.item()))
+            losses.append(value.item())
         return value
 
-    def attempt(*, keep: bool, hooks: bool) -> tuple[Trace, Effects, bool]:
+    def attempt(*, keep: bool, hooks: bool) -> tuple[Trace, Effects, float]:
         tracer = Tracer(job.model, job.device, job.weights.parameters(), given, rows, keep=keep)
         with sandbox(job, setup, [batch]) as effects:
             trace = tracer.record(lambda: loss(tracer), hooks=hooks)
-        return trace, effects, finite[-1]
+        return trace, effects, losses[-1]
 
     try:
         return attempt(keep=job.findings.double_backward, hooks=True)
@@ -172,7 +177,7 @@ def _record(job: Job, setup: Setup, batch: Any, rows: int) -> tuple[Trace, Effec
     except Exception as error:
         # torch.func refuses the hooks, and a backward pass may refuse zeros for what was saved.
         hooks = "saved tensor hooks" not in str(error)
-        if hooks and not finite:
+        if hooks and not losses:
             raise
     return attempt(keep=True, hooks=hooks)
 
@@ -183,7 +188,10 @@ def initialise_lazy_layers(job: Job, batch: Any, compute: Callable[[Any], Any] |
         return
     few = batch if job.cutter.is_doubtful(batch) or job.cutter.rows(batch) < 3 else job.cutter.head(batch, 2)
     on_host = all(parameter.device.type == "cpu" for parameter in job.weights.parameters())
-    with eval_mode(job), job.on_host(on_host):
+    lazy = (
+        m for m in job.weights.modules() if any(map(nn.parameter.is_lazy, (*m.parameters(False), *m.buffers(False))))
+    )
+    with eval_mode(job), job.on_host(on_host), leaving_no_trace(job, but=list(lazy)):
         for phase in [None] if compute else job.phases():
             with job.phase(phase):
                 (compute or job.compute_loss)(job.move_batch(_batches.clone(few)))

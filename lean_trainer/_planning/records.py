@@ -1,9 +1,11 @@
 """A plan, and what it rests on, as plain data: for a checkpoint, or for another rank."""
 
+import dataclasses
 from typing import Any
 
 from lean_trainer._encoding.tree import storable
 from lean_trainer._job import Findings, Job
+from lean_trainer._losses.weighting import FIXED, MEAN, SUM, Weighting
 from lean_trainer._planning.plan import Plan
 from lean_trainer._planning.rules import Rules, conflict, traits_of
 from lean_trainer.strategies.base import Strategy
@@ -17,7 +19,6 @@ _FINDINGS = (
     "widen_frozen",
     "wild_gradients",
     "reads_counts",
-    "weighting",
     "smallest_piece",
 )
 
@@ -61,8 +62,16 @@ def conduct(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def of_findings(findings: Findings) -> dict[str, Any]:
-    return fields(findings, _FINDINGS)
+    return fields(findings, _FINDINGS) | {"weighting": findings.weighting and dataclasses.asdict(findings.weighting)}
 
 
 def restore_findings(findings: Findings, record: dict[str, Any]) -> None:
-    vars(findings).update(arguments(record, _FINDINGS))
+    vars(findings).update(arguments(record, _FINDINGS), weighting=_weighting(record["weighting"]))
+
+
+def _weighting(record: dict[str, Any] | None) -> Weighting | None:
+    if record is None or "kinds" in record:
+        return record and Weighting(**record)
+    # Stored with a flag for each term: means beside constants, or else all sums.
+    other = FIXED if any(record["growing"]) else SUM
+    return Weighting(tuple(MEAN if grows else other for grows in record["growing"]), clamped=record["clamped"])

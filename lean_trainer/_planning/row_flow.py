@@ -5,6 +5,7 @@ doubles. One that comes from the batch and stays the same size has pooled the ro
 back into one that doubles. One that grows faster pairs rows up.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,6 +37,7 @@ _HOST_READ = "item"
 _NOT_ADDITIVE = frozenset(
     {"max", "min", "amax", "amin", "median", "std", "var", "linalg_vector_norm", "logsumexp", "prod"}
 )
+_BOUNDS = frozenset({"clamp", "clamp_min", "clamp_max", "maximum", "minimum", "gt", "lt", "ge", "le"})
 _CLAMPS = frozenset(
     {
         "clamp",
@@ -64,6 +66,8 @@ class Flow:
     sources: tuple[int, ...]
     size: int
     axis_length: int
+    #: The largest constant that it clamps to or compares with. One that it clamps to from above counts as infinite.
+    bound: float = 0
 
 
 class FlowRecorder(_torch.TorchDispatchMode):
@@ -72,6 +76,34 @@ class FlowRecorder(_torch.TorchDispatchMode):
         self.flows: list[Flow] = []
         #: For each storage that holds data from the batch, the flow that wrote it; -1 for the batch itself.
         self._writer = dict.fromkeys(storage_ids(batch), -1)
+        #: For each that has been selected by its values, how many entries were.
+        self._selected: dict[int, int] = {}
+        #: By their numbers, whether the nodes of the graph have data from the batch.
+        self.nodes: dict[int, bool] = {}
+
+    def is_from_batch(self, tensor: Tensor) -> bool:
+        return not self._writer.keys().isdisjoint(storage_ids(tensor))
+
+    def selected_length(self, tensor: Tensor) -> int | None:
+        return next((self._selected[key] for key in storage_ids(tensor) if key in self._selected), None)
+
+    def _note_selection(self, op: Any, named: dict[str, Any], made: list[Tensor]) -> None:
+        lengths = {self._selected[key] for key in storage_ids(named) if key in self._selected}
+        masks = (
+            [
+                at
+                for at, index in enumerate(named.get("indices") or ())
+                if index is not None and index.dtype is torch.bool
+            ]
+            if _torch.op_name(op) == "index"
+            else None
+        )
+        selects = bool(masks) if masks is not None else torch.Tag.dynamic_output_shape in op.tags
+        for tensor in (tensor for tensor in made if tensor.ndim and not tensor.is_nested):
+            kept = (
+                [tensor.shape[min(masks[0] if masks else 0, tensor.ndim - 1)]] if selects else lengths & {*tensor.shape}
+            )
+            self._selected |= {key: length for key in storage_ids(tensor) for length in kept}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
@@ -84,14 +116,37 @@ class FlowRecorder(_torch.TorchDispatchMode):
         outputs = made or written_tensors(op, named)
         for key in storage_ids(made):
             self._writer.pop(key, None)  # The address of a storage that has died.
+            self._selected.pop(key, None)
+        self.nodes.setdefault(_torch.graph_nodes_made() - 1, bool(sources))
+        if sources:
+            self._note_selection(op, named, made)
         if sources and known_row_wise.on:
             self._writer |= dict.fromkeys(storage_ids(outputs), -1)
         elif sources and name == "_local_scalar_dense" and args[0].dtype is not torch.bool:
             self.flows.append(Flow(_HOST_READ, sources, 1, 0))
         elif sources and outputs:
             self._writer |= dict.fromkeys(storage_ids(outputs), len(self.flows))
-            self.flows.append(Flow(name, sources, outputs[0].numel(), _axis_length(name, named)))
+            self.flows.append(
+                Flow(name, sources, outputs[0].numel(), self._axis_length(name, named), self._bound(name, named))
+            )
         return result
+
+    def _axis_length(self, name: str, named: dict[str, Any]) -> int:
+        if name.startswith("masked_scatter") and self.is_from_batch(named["source"]):
+            return int(named["mask"].numel())  # It deals entries out in order, whichever row they belong to.
+        if name.startswith("embedding") and named.get("scale_grad_by_freq"):
+            return int(named["indices"].numel())
+        return _axis_length(name, named)
+
+    def _bound(self, name: str, named: dict[str, Any]) -> float:
+        if name.rstrip("_") not in _BOUNDS or next(tensors_in(named)).numel() != 1:
+            return 0
+        if name.startswith(("minimum", "clamp_max")) or named.get("max") is not None:
+            return math.inf
+        constants = (
+            v for v in named.values() if not isinstance(v, Tensor) or (v.numel() == 1 and not self.is_from_batch(v))
+        )
+        return max((float(value) for value in constants if value is not None), default=0)
 
 
 def _axis_length(name: str, named: dict[str, Any]) -> int:
@@ -120,6 +175,8 @@ def coupling(once: list[Flow], twice: list[Flow]) -> str | None:
             return f"{large.name} pairs each row with the others"
         if large.name in ("mul", "div", _HOST_READ) and (uneven := _NOT_ADDITIVE.intersection(pools)):
             return f"{min(uneven)} pools the rows, and its result scales the loss or is read on the host"
+        if pools and large.bound > 1:
+            return f"{pools[0]} pools the rows, and {large.name} holds its result against a threshold"
         if large.size == small.size > 0:
             pooled_by[index] = pools[0] if pools else large.name
         elif pools:

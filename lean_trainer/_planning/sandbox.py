@@ -3,18 +3,24 @@
 import traceback
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
+import numpy as np
+import torch
+from torch import Tensor, nn
 
-from lean_trainer import _batches
+from lean_trainer import _batches, _torch
+from lean_trainer._errors import StartOver
 from lean_trainer._guards import IndexGuard, WriteGuard
-from lean_trainer._inventory import Inventory
 from lean_trainer._job import Job
+from lean_trainer._memory.storages import by_storage
 from lean_trainer._optim import gradients
-from lean_trainer._snapshot import Snapshot
+from lean_trainer._reach.holders import GradientHooks, refill
+from lean_trainer._reach.inventory import Inventory, Writes
+from lean_trainer._reach.iterators import replaying
+from lean_trainer._reach.snapshot import Snapshot
 from lean_trainer.strategies.base import Setup
 
 
@@ -24,39 +30,139 @@ class Effects:
 
     random: bool = False
     stateful: tuple[str, ...] = ()
+    #: An iterator that it drew from, if any.
+    iterator: str = ""
 
 
 @contextmanager
 def sandbox(job: Job, setup: Setup, batches: Sequence[Any], *, guarded: bool = True) -> Iterator[Effects]:
     """Without guards it is as fast as a real step, and undoes only what a guarded run has shown."""
-    own = [*job.weights.parameters(), *job.weights.others(), *job.guests.tensors()]
-    given = [tensor for _, tensor in _batches.tensors(list(batches))]
-    guard = WriteGuard([*own, *given])
-    # The guard cannot see into compiled code, but the profile has shown what that writes to.
-    known = (job.findings.written if setup._compiler or not guarded else {}) | job.own_generators()
-    past = Snapshot([Inventory(job.guests.everyone, known)], job.device, known)
-    owners = _owners(job)
-    guards: list[Any] = [lambda: guard, *([IndexGuard] if job.device.type == "cuda" else [])]
-    before = len(setup.forward_contexts)
-    setup.forward_contexts.extend(guards * guarded)
     effects = Effects()
-    try:
-        with warnings.catch_warnings(), job.others_frozen():
-            warnings.simplefilter("ignore")  # They may be about a cut that is then dropped. A real step gives its own.
+    with warnings.catch_warnings(), job.others_frozen():
+        warnings.simplefilter("ignore")  # They may be about a cut that is then dropped. A real step gives its own.
+        with replaying(job.reachable()) as drawn, _undone(job, setup, batches, effects, guarded=guarded):
             yield effects
+    effects.iterator = str(drawn[0]) if drawn else ""
+
+
+@contextmanager
+def _undone(job: Job, setup: Setup, batches: Sequence[Any], effects: Effects, *, guarded: bool) -> Iterator[None]:
+    written, inventories = job.findings.written, job.reachable()
+    insides = job.reachable.insides(inventories) if guarded else {}
+    everything = [*inventories, *insides.values()]
+    managed = [*job.weights.parameters(), *job.weights.others()]
+    registered = [tensor for each in everything for tensor in each.registered]
+    given = [tensor for _, tensor in _batches.tensors(list(batches))]
+    # Guards cannot see into compiled code, but the profile has shown what that writes to.
+    blind = bool(setup._compiler) or not guarded
+    past = Snapshot(inventories, job.device, written, values=blind)
+    inner = [Snapshot([], job.device, generators=[g for each in insides.values() for g in each.generators])]
+    forward_guard = WriteGuard([by_storage(dict.fromkeys([*managed, *registered, *given]))])
+    # A hook or a custom function may write in the backward pass too.
+    hooked = bool(GradientHooks(job.weights.parameters()).read())
+    kept = [each.loose_by_storage for each in everything] + [by_storage(managed if hooked else ())]
+    step_guard = WriteGuard(kept)
+    guards: list[Any] = [lambda: forward_guard, *([IndexGuard] if job.device.type == "cuda" else [])]
+    before, owners = len(setup.forward_contexts), _owners(job)
+    setup.forward_contexts.extend(guards * guarded)
+    others = {p for each in everything for p in (*each.parameters, *each.loose) if p.requires_grad and p.is_leaf}
+    others.difference_update(managed)
+    grads = gradients.detach(others)
+    try:
+        with ExitStack() as stack:
+            if guarded:
+                stack.enter_context(_arrays_kept(everything, insides, written))
+            if any(kept) and not blind:
+                stack.enter_context(step_guard)
+            yield
     finally:
         del setup.forward_contexts[before:]
-        gradients.clear(job.weights.parameters())
-        written = {id(tensor) for tensor in (*guard.written, *past.rebound())}
+        gradients.clear([*job.weights.parameters(), *others])
+        for tensor, grad in grads.items():
+            tensor.grad = grad
+        changed = {id(t): t for t in (*forward_guard.written, *step_guard.written, *past.rebound())}
         replaced = owners.keys() - _owners(job).keys()
-        effects.random = bool(guard.generators) or past.generators_moved()
-        effects.stateful = tuple(dict.fromkeys(name for key, (name, _) in owners.items() if key in written | replaced))
-        job.findings.written |= (
-            {id(tensor): tensor for tensor in own if id(tensor) in written} | guard.generators | job.own_generators()
-        )
-        job.findings.copies_batch |= any(id(tensor) in written for tensor in given)
-        past.restore()
-        guard.restore()
+        generators = forward_guard.generators | step_guard.generators
+        effects.random = bool(generators) or any(each.generators_moved() for each in (past, *inner))
+        effects.stateful = tuple(dict.fromkeys(n for key, (n, _) in owners.items() if key in changed.keys() | replaced))
+        job.findings.copies_batch |= any(id(tensor) in changed for tensor in given)
+        written.add(tensor for tensor in changed.values() if not any(tensor is own for own in given))
+        written.generators |= generators
+        _restore_insides(insides, written, changed)
+        for snapshot in (*inner, past):
+            snapshot.restore()
+        # Where both have a copy, it is the outer one's that was made first.
+        forward_guard.restore()
+        step_guard.restore()
+
+
+def _restore_insides(insides: dict[int, Inventory], written: Writes, tensors: dict[int, Tensor]) -> None:
+    """Real steps look only at those long containers, and into those, that have changed here."""
+    for key, inside in insides.items():
+        if inside.generators or not inside.found.keys().isdisjoint(tensors):
+            written.nested.add(key)
+        for held in inside.changed():
+            (written.containers if id(held.holder) == key else written.nested).add(key)
+            refill(held.holder, held.contents)
+
+
+@contextmanager
+def _arrays_kept(inventories: list[Inventory], insides: dict[int, Inventory], written: Writes) -> Iterator[None]:
+    """No guard sees a write to an array, and it may be a whole data set. So it is read-only, unless that fails."""
+    arrays = [array for each in inventories for array in each.large_arrays if array.flags.writeable]
+    copied = [array for array in arrays if array in written or not written.locks_arrays]
+    copies = [array.copy() for array in copied]
+    locked = [array for array in arrays if array not in written] if written.locks_arrays else []
+    for array in locked:
+        array.flags.writeable = False
+    try:
+        yield
+    except ValueError as error:
+        if not locked or "read-only" not in str(error):
+            raise
+        written.locks_arrays = False
+        raise StartOver from None
+    finally:
+        for array in sorted(locked, key=lambda array: isinstance(array.base, np.ndarray)):  # A base before its views.
+            array.flags.writeable = True
+        changed = [
+            (array, copy) for array, copy in zip(copied, copies, strict=True) if array.tobytes() != copy.tobytes()
+        ]
+        for array, copy in changed:
+            written.locks_arrays |= array not in written
+            written.add([array])
+            written.nested.update(key for key, inside in insides.items() if id(array) in inside.found)
+            array[...] = copy
+
+
+@contextmanager
+def leaving_no_trace(job: Job, *, but: Sequence[nn.Module]) -> Iterator[None]:
+    """For a pass that gives these modules their shapes. What it draws for their weights stays drawn."""
+
+    def walk() -> list[Inventory]:
+        return [Inventory({"model": job.roots, **job.entry_points}, job.findings.written, set(map(id, but)))]
+
+    with replaying(walk()):
+        past = Snapshot(inventories := walk(), job.device, job.findings.written)
+        guard = WriteGuard([inventories[0].loose_by_storage, by_storage(inventories[0].registered)])
+        try:
+            with guard:
+                yield
+        finally:
+            past.restore(generators=False)
+            guard.restore()
+
+
+def forgetting() -> AbstractContextManager[Any]:
+    """Around a forward pass that builds its graph, and keeps next to nothing for a backward pass."""
+
+    def forget(tensor: Tensor) -> Tensor:
+        if tensor.numel() <= 1 or tensor.layout is not torch.strided or tensor.is_nested:
+            return tensor.detach()
+        with _torch.unobserved():
+            return tensor.new_zeros(()).expand(tensor.shape)
+
+    return torch.autograd.graph.saved_tensors_hooks(forget, lambda kept: kept)
 
 
 def _owners(job: Job) -> dict[int, tuple[str, Tensor]]:

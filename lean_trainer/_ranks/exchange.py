@@ -10,22 +10,26 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from lean_trainer import _gradient_hooks
 from lean_trainer._errors import OtherCode
 from lean_trainer._job import Job
+from lean_trainer._losses.shares import Pass, portable
 from lean_trainer._losses.tally import Tally
 from lean_trainer._memory import link
 from lean_trainer._optim import gradients
 from lean_trainer._optim.far_gradients import FarGradients
 from lean_trainer._optim.in_backward import on_gradient
 from lean_trainer._optim.layout import Keeping
+from lean_trainer._optim.masters import full_dtype
 from lean_trainer._ranks.buckets import BUFFERS, Bucket, buckets_of, buffer_bytes
 from lean_trainer._ranks.levelling import share
-from lean_trainer._ranks.reweighing import reweigh
+from lean_trainer._reach.holders import GradientHooks
 from lean_trainer._world.world import Group, RankFailure
 
 
@@ -78,7 +82,8 @@ class Exchange:
                 self._kept.remove(parameter)
 
     @contextmanager
-    def step(self, tally: Tally) -> Iterator[None]:
+    def step(self, tally: Tally, scale: float, *, apart: bool) -> Iterator[None]:
+        self._scale, self._apart = scale, apart
         self._tally, self._sent, self.result = tally, 0, None
         self._factor: float | None = None
         self._flying: deque[tuple[Bucket, Tensor, Any]] = deque()
@@ -100,15 +105,17 @@ class Exchange:
 
     def before_last_backward(self) -> None:
         """Every count is known by now, so each rank can weight its gradient before it sends any."""
-        tally, own = self._tally, self._tally.sums()
-        self._sums = self._gather("the counts of a step", own)
-        count = sum(sums.count for sums in self._sums)
-        self._factor = 1.0 if tally.is_sum or not tally.counted else tally.correction * own.count / count
-        reweigh(tally.take_terms(), own, self._sums)
+        self._tally.close(*self.everyones(self._tally.passes), apart=self._apart)
+        self._factor = self._tally.correction
         if not self._job.findings.gradients_in_parts:
             self._hooks.enter_context(on_gradient(self._parameters, self._arrive))
 
-    def _gather(self, topic: str, message: Any) -> list[Any]:
+    def everyones(self, own: list[Pass]) -> tuple[list[Pass], int]:
+        """The passes of all ranks, and where this one's start among them."""
+        each = self.gather("the counts of a step", portable(own, self._parameters))
+        return [*chain(*each)], sum(map(len, each[: 0 if self._trial else self._world.rank]))
+
+    def gather(self, topic: str, message: Any) -> list[Any]:
         return [message] if self._trial else self._world.gather(topic, message)
 
     def _arrive(self, parameter: Tensor) -> None:
@@ -159,7 +166,7 @@ class Exchange:
         if self._factor is not None and self._factor != 1:
             flat.mul_(self._factor)
         if self._fetching:  # A rank that is behind may need weights before it gets here.
-            self._gather("a bucket of gradients", None)
+            self.gather("a bucket of gradients", None)
         work = None if self._trial else self._world.add_up(flat, on=bucket.owner if self._sharded else None)
         self._flying.append((bucket, memory, work))
         self._sent += 1
@@ -192,15 +199,24 @@ class Exchange:
         torch.get_device_module(device).synchronize(device)  # Waits for the device, also on a rank without a norm.
         square = float(gradients.total_norm(self._norms)) ** 2
         unused = {index for index, parameter in enumerate(self._parameters) if parameter not in self._used}
-        reports = self._gather("the gradients of a step", (square, unused))
-        for index in set.intersection(*(unused for _, unused in reports)):
+        reports = self.gather("the gradients of a step", (square, unused, bool(GradientHooks(self._parameters).read())))
+        squares = [square for square, _, _ in reports]
+        for index in set.intersection(*(unused for _, unused, _ in reports)):
             self._parameters[index].grad = None  # A zero would still decay the weight.
             self._far.sums.pop(self._parameters[index], None)
         for parameter in self._sparse:
             if parameter.grad is not None:
                 parameter.grad = parameter.grad.to_sparse(1)
-        norm = torch.tensor(math.sqrt(sum(square for square, _ in reports)), dtype=torch.float64)
-        self.result = Joint(any(sums.count for sums in self._sums), norm, Tally.joined(self._sums))
+        if any(hooked for _, _, hooked in reports):
+            squares = self.gather("the gradients after their hooks", self._square_after_hooks())
+        norm = torch.tensor(math.sqrt(sum(squares)), dtype=torch.float64)
+        self.result = Joint(self._tally.counted, norm, self._tally.figures())
+
+    def _square_after_hooks(self) -> float:
+        _gradient_hooks.deliver(self._parameters, self._far, 1 / self._scale, scaled=self._scale != 1)
+        grads = (self._far.sums.get(p, p.grad) for p in self._job.owned(self._parameters))
+        dense = (grad.coalesce().values() if grad.is_sparse else grad for grad in grads if grad is not None)
+        return sum(float(torch.linalg.vector_norm(grad, dtype=full_dtype(grad.dtype))) ** 2 for grad in dense)
 
     def share_weights(self) -> None:
         """After a sharded update. The master bits travel too, so that every rank has the same values."""

@@ -65,6 +65,7 @@ def write(run: "Run", place: Path) -> folder.Listing:
         },
         "schedules": {phase: state | {"state": storable(state["state"])} for phase, state in schedules.items()},
         "plans": plans.capture(job, run.stepper),
+        "step_state": run.step_state.capture(),
         "data": run.feed.position(),
         "generators": _dice.states(_dice.of_training(job)),
     }
@@ -181,6 +182,8 @@ class Checkpoint:
             warnings.warn(
                 f"Either this run or its checkpoint lacks {names}, so that state is not resumed.", stacklevel=2
             )
+        if "step_state" in self._own.content:
+            run.step_state.restore(self._own["step_state"])
         self.restore_hooks(run.hooks.stateful(), "callbacks")
         _dice.restore(_dice.of_training(job), self._fresh_draws or self._own["generators"])
 

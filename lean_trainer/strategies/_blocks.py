@@ -1,8 +1,7 @@
 """Finds the blocks worth recomputing, from the calls that the profile saw."""
 
 import math
-from collections.abc import Container, Iterator
-from contextlib import contextmanager
+from collections.abc import Container
 from dataclasses import dataclass
 
 from torch import nn
@@ -140,16 +139,3 @@ def _run(parent: Call, start: int, stop: int, chain: bool) -> Span:
     children = parent.children
     end = children[stop - 1].end if chain else children[stop].start if stop < len(children) else parent.end
     return Span(children[start].start, end, tuple(children[start].inputs))
-
-
-@contextmanager
-def without_generation_cache(model: nn.Module) -> Iterator[None]:
-    """A decoder's key-value cache would hold on to part of what recomputing lets go."""
-    configs = {id(c): c for m in model.modules() if getattr(c := vars(m).get("config"), "use_cache", None) is True}
-    try:
-        for config in configs.values():
-            config.use_cache = False  # type: ignore[union-attr]
-        yield
-    finally:
-        for config in configs.values():
-            config.use_cache = True  # type: ignore[union-attr]

@@ -14,7 +14,6 @@ from lean_trainer._errors import Unsuitable, summary
 from lean_trainer._memory import link
 from lean_trainer._memory.storages import tensors_in
 from lean_trainer._patching import Switch, patched
-from lean_trainer.strategies._blocks import without_generation_cache
 from lean_trainer.strategies._replay import NAME as GRAPH
 from lean_trainer.strategies._replay import Replayer, is_capturable
 from lean_trainer.strategies.base import Setup
@@ -83,7 +82,7 @@ class Compiler:
         module = self._setup.model.get_submodule(name)
         readers = (inner for inner in module.modules() if not _torch.only_records_statistics(inner))
         tensors = (t for inner in readers for t in (*inner.parameters(recurse=False), *inner.buffers(recurse=False)))
-        stateless = not any(id(tensor) in findings.written for tensor in tensors)
+        stateless = not any(tensor in findings.written for tensor in tensors)
         (self._recomputed if self._inner_recompute and stateless else self._outside).add(name)
         return name in self._recomputed
 
@@ -139,7 +138,7 @@ def compiler_of(setup: Setup, *, inner_recompute: bool) -> Iterator[Compiler]:
             # The CPU's meter cannot see into compiled code, so trials there measure the plain code.
             if link.is_remote(setup.device) or not setup.trial:
                 setup._step_contexts.append(compiler.step)
-            stack.enter_context(without_generation_cache(setup.model))
+            setup._spares_cache = True  # Each layer would be compiled anew for its place in the cache.
             for name, kind in setup._findings.regions.items():
                 stack.enter_context(patched(setup.model.get_submodule(name), Compiler.run, compiler, name, kind))
         yield setup._compiler

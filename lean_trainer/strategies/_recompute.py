@@ -15,11 +15,11 @@ from torch import Tensor, nn
 
 from lean_trainer import _torch
 from lean_trainer._batches import map_leaves
-from lean_trainer._errors import Unsuitable
-from lean_trainer._inventory import Inventory, Stocktaker
+from lean_trainer._errors import OtherCode, Unsuitable
 from lean_trainer._memory.storages import tensors_in
 from lean_trainer._patching import Switch
-from lean_trainer._snapshot import Snapshot
+from lean_trainer._reach.inventory import Inventory, Stocktaker, Writes
+from lean_trainer._reach.snapshot import Snapshot
 from lean_trainer.strategies._ambient import Ambient
 from lean_trainer.strategies._holding import ChangedInPlace, Holder, hand_over
 
@@ -40,7 +40,7 @@ class TapeFailed(Unsuitable):
 @dataclass
 class Recomputer:
     device: torch.device
-    written: dict[int, Any]
+    written: Writes
     #: Whether each block's second forward now runs to its end and is compared with the first.
     checking: Callable[[], bool]
     copy_inputs: frozenset[int]
@@ -60,10 +60,13 @@ class Recomputer:
         for frame in list(self._frames):
             vars(frame).clear()
         self._frames.clear()
+        for stocktaker in self.stocktakers.values():
+            if stocktaker.last and stocktaker.last.loose:  # It would keep the last pass's activations alive.
+                stocktaker.forget_if_changed()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of a patched model gets a recomputer that is never switched on."""
-        return Recomputer, (self.device, {}, bool, frozenset())
+        return Recomputer, (self.device, Writes(), bool, frozenset())
 
     def run(
         self,
@@ -126,12 +129,13 @@ class Frame:
         self._inputs: Any = _with_copies(inputs, owner.copy_inputs)
         self._versions: Sequence[int | None] = self._read_versions()
         if names not in owner.stocktakers:
-            owner.stocktakers[names] = Stocktaker(modules, owner.written)
+            owner.stocktakers[names] = Stocktaker(lambda: dict(zip(names, modules, strict=True)), owner.written)
         with _torch.without_function_modes():
-            own, given = (
-                owner.stocktakers[names](),
-                Inventory([*self._inputs[0], *self._inputs[1].values()], owner.written),
-            )
+            (own,) = owner.stocktakers[names]()
+            inputs = (*self._inputs[0], *self._inputs[1].values())
+            # Tensors among the inputs have checks of their own.
+            known = {id(tensor) for tensor in tensors_in(inputs) if tensor not in owner.written}
+            given = Inventory({"input": inputs}, owner.written, known)
         self._past = Snapshot([own, given], owner.device, owner.written)
         self._parameters = own.parameters
         with _torch.without_function_modes():
@@ -148,7 +152,7 @@ class Frame:
         handle = _Handle(self, tensor)
         self._handles.append(weakref.ref(handle))
         if self._checking and tensor.requires_grad:  # Equal outputs may hide a branch that is weighted by zero.
-            self._samples += _sample(tensor, _SAVED_SAMPLES)
+            self._samples += sample_of(tensor, _SAVED_SAMPLES)
         return handle
 
     @contextmanager
@@ -163,7 +167,9 @@ class Frame:
 
     def finish(self, output: Any) -> None:
         if self._checking:
-            self._samples += _sample(output, _OUTPUT_SAMPLES)
+            self._samples += sample_of(output, _OUTPUT_SAMPLES)
+        if self._past.lost():
+            raise OtherCode("a recomputed block has begun to write to a large tensor")
         self._owner.stocktakers[self._names].forget_if_changed()
         if self._owner.holders and not self._taped and self._read_versions() == self._versions:
             args, kwargs = self._inputs
@@ -206,7 +212,7 @@ class Frame:
             if not remaining:
                 raise self._refusal("its second forward pass saves more than its first")
             if self._checking and tensor.requires_grad:
-                samples.extend(_sample(tensor, _SAVED_SAMPLES))
+                samples.extend(sample_of(tensor, _SAVED_SAMPLES))
             handle = remaining.pop()()
             if handle is not None:
                 if handle.outline != _outline(tensor):
@@ -226,7 +232,7 @@ class Frame:
             return
         finally:
             _set_trainable(self._parameters, trainable_now)
-        if remaining or (self._checking and not _agree(self._samples, samples + _sample(output, _OUTPUT_SAMPLES))):
+        if remaining or (self._checking and not agree(self._samples, samples + sample_of(output, _OUTPUT_SAMPLES))):
             raise self._refusal("its second forward pass differs from its first")
 
     def _refuse_backward(self, _: Any) -> Tensor:
@@ -254,7 +260,7 @@ def _with_copies(inputs: Any, positions: frozenset[int]) -> Any:
     return map_leaves(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) and leaf in chosen else leaf, inputs)
 
 
-def _sample(output: Any, count: int) -> list[Tensor]:
+def sample_of(output: Any, count: int) -> list[Tensor]:
     """Evenly spread elements of each output, without a copy of the whole."""
     samples = []
     for tensor in tensors_in(output):
@@ -264,7 +270,7 @@ def _sample(output: Any, count: int) -> list[Tensor]:
     return samples
 
 
-def _agree(first: list[Tensor], second: list[Tensor]) -> bool:
+def agree(first: list[Tensor], second: list[Tensor]) -> bool:
     """Equal but for the order of atomic additions."""
 
     def close(a: Tensor, b: Tensor) -> bool:

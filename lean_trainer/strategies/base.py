@@ -76,6 +76,8 @@ class Setup:
     _timed: bool = False
     #: True where no backward pass follows.
     _evaluating: bool = False
+    #: Whether the layers go without a decoder's generation cache, where that has been shown to change nothing.
+    _spares_cache: bool = False
     #: Like `forward_contexts`, but around all the passes of a step.
     _step_contexts: list[Callable[[], AbstractContextManager[Any]]] = field(default_factory=list)
     #: Each may take over a tensor that is saved for backward.

@@ -13,7 +13,7 @@ from lean_trainer._costs.profile import Block
 from lean_trainer._errors import Unsuitable
 from lean_trainer._memory import link
 from lean_trainer._patching import patched
-from lean_trainer.strategies._blocks import find_blocks, without_generation_cache
+from lean_trainer.strategies._blocks import find_blocks
 from lean_trainer.strategies._recompute import NAME, InputChanged, Recomputer, TapeFailed
 from lean_trainer.strategies._registry import register
 from lean_trainer.strategies._stretches import Stretches
@@ -43,6 +43,8 @@ class Checkpointing(Strategy):
     def options(self, situation: Situation) -> Sequence[Strategy]:
         profile, regions = situation._basis.profile, {call.name for call in situation._basis.regions}
         blocks = find_blocks(profile, self._avoid, regions, tapes=self._tapes)
+        if situation._findings.hidden_state and self._avoid:
+            raise Unsuitable(self.name, f"a block has state that cannot be put back ({self._failure})")
         if not blocks:
             own = "the model already recomputes its blocks" if profile.trace.rerun else ""
             raise Unsuitable(self.name, self._failure or own or "no submodule keeps more than its input and output")
@@ -88,11 +90,11 @@ class Checkpointing(Strategy):
         written, holders = setup._findings.written, setup._holders
         recomputer = Recomputer(setup.device, written, lambda: setup._audited, self._copy_inputs, holders)
         setup.forward_contexts.append(recomputer.forward_pass)
+        setup._spares_cache = True  # It would hold on to part of what recomputing lets go.
         names = {module: name for name, module in model.named_modules()}
         by_module = {name: [b for b in self._blocks if b.module == name] for name in {b.module for b in self._blocks}}
         with ExitStack() as stack:
             stack.callback(recomputer.release)
-            stack.enter_context(without_generation_cache(model))
             for name, blocks in by_module.items():
                 if Block(name) in blocks and setup._compiler and setup._compiler.takes_over(name):
                     continue

@@ -116,7 +116,7 @@ class Half(Precision):
                 castable = parameter.dtype is torch.float32 or parameter.dtype in SIXTEEN_BITS
                 # A small frozen tensor may be a table of frequencies, and one that is written to has no master bits.
                 delicate = not parameter.requires_grad and (parameter.ndim < 2 or parameter.numel() < _SMALL)
-                if castable and not (parameter in wide or delicate or id(parameter) in setup._findings.written):
+                if castable and not (parameter in wide or delicate or parameter in setup._findings.written):
                     setup._narrowed[parameter] = dtype
             yield
 
@@ -142,5 +142,5 @@ def _with_autocast(
     **kwargs: Any,
 ) -> Any:
     # A copy made in a hook keeps this patch, and may since have been given fp32 weights.
-    with torch.autocast(device_type, dtype, enabled=any(p.dtype is dtype for p in module.parameters())):
+    with torch.autocast(device_type, dtype, enabled=any(p.element_size() == 2 for p in module.parameters())):
         return forward(*args, **kwargs)

@@ -22,6 +22,7 @@ class Microbatch(Strategy):
     name = "microbatch"
     _training_only = _leaves_model = True
     _checked = True
+    conflicts = {"hidden_state": "the loss would run once for each piece"}
 
     def __init__(self, rows: int | None = None) -> None:
         if rows is not None and (not isinstance(rows, int) or rows < 1):

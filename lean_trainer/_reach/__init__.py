@@ -1,0 +1,1 @@
+"""The state that a step can reach: finding it, and putting it back."""
