@@ -63,15 +63,17 @@ class Update:
                     launches += 1 if layout.facts.batched else layout.facts.launches
                     launches += narrow * _WIDENING_LAUNCHES + packed * _PACKING_LAUNCHES
         away = [sizes[parameter] for parameter in layout.keeping.away]
+        # An optimizer that calls a closure holds its temporaries all through those passes.
+        standing = max(layout.temporary_bytes, default=0) * layout.facts.needs_closure
         return cls(
-            layout.resident_bytes + layout.slots * layout.slot_bytes,
+            layout.resident_bytes + layout.slots * layout.slot_bytes + standing,
             layout.streamed_bytes,
             sum(layout.movable_bytes[last] for last in layout.parameters[-1:] if last in layout.offloaded),
             sum(away),
             sum(sizes[parameter] for parameter in layout.away),
             max(away, default=0),
             fetch_window(away),
-            int(after),
+            int(after) - standing,
             int(inside) + layout.lag_bytes,
             launches * machine.launch,
             traffic / machine.bandwidth,

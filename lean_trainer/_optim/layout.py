@@ -12,7 +12,7 @@ from lean_trainer._memory import link
 from lean_trainer._memory.storages import ALIGNMENT
 from lean_trainer._optim import packing
 from lean_trainer._optim.masters import SIXTEEN_BITS, master_dtype
-from lean_trainer._optim.probe import OptimizerFacts
+from lean_trainer._optim.probe import Footprint, OptimizerFacts
 
 #: Buckets on their way to and from the host at one time. Fewer leave the link idle.
 _SLOTS, _FEWEST_SLOTS = 6, 3
@@ -145,6 +145,11 @@ class Layout:
         longest = max((part.elements for bucket in self.buckets for part in bucket if self._travels(part)), default=1)
         self.slots = max(_FEWEST_SLOTS, min(_SLOTS, _SLOTS * self._streamed_limit // longest))
 
+    @property
+    def converts(self) -> bool:
+        """Whether some weight or state is kept in another format or place than the optimizer needs."""
+        return bool(self.narrow or self.offloaded or self.packed)
+
     def master_dtype(self, parameter: Tensor) -> torch.dtype:
         return master_dtype(self.dtypes[parameter], compensated=self.keeping.compensated)
 
@@ -206,6 +211,9 @@ class Layout:
             held += part.elements * _WIDENED_BYTES * (part.parameter in self.narrow)
             if part.rows is not None or self._travels(part) or packed:
                 held += _share(part, footprint.movable)  # The first step makes state here and copies it home.
+        if not self.facts.separable:
+            members = {part.parameter for part in bucket}
+            return held + _at_once([size for p, size in self.facts.footprints.items() if p in members])
         if self.facts.batched:
             return held + sum(passing)
         # In a loop over parameters, one temporary of the last outlives the start of the next.
@@ -217,6 +225,15 @@ class Layout:
             total += _share(part, self.movable_bytes[part.parameter]) + 16 * ALIGNMENT
             total += part.elements * self.dtypes[part.parameter].itemsize * (part.parameter in self.away)
         return total
+
+
+def _at_once(footprints: list[Footprint]) -> int:
+    """The most that the temporaries take in one call that steps these parameters in this order."""
+    most = last = earlier = 0
+    for each in footprints:
+        most = max(most, each.temporary - each.lasting + max(last, earlier))
+        last, earlier = each.lingering, max(earlier, each.lingering_on)
+    return sum(each.lasting for each in footprints) + most
 
 
 def _share(part: Part, size: int) -> int:

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from lean_trainer._memory.host import pinned
 from lean_trainer._memory.storages import tensors_in
 from lean_trainer._optim import packing
-from lean_trainer._optim.groups import layers, state_tensors
+from lean_trainer._optim.groups import group_state, layers, state_tensors
 from lean_trainer._optim.layout import Layout
 from lean_trainer._optim.masters import full_dtype
 from lean_trainer._optim.probe import is_movable
@@ -59,7 +59,8 @@ def _reform(state: dict[str, Any], parameter: Tensor) -> None:
     for key in was_packed or [key for key in packing.SIGNED if is_movable(state.get(key), parameter)]:
         old, signed = state[key].reshape(-1), packing.SIGNED[key]
         new = torch.empty_like(old, dtype=torch.float32 if was_packed else torch.uint8)
-        scales = state.pop(packing.scales_key(key)).to(old.device) if was_packed else torch.empty(blocks, 2)
+        name = packing.scales_key(key)
+        scales = state.pop(name).to(old.device) if was_packed else old.new_empty((blocks, 2), dtype=torch.float32)
         for first in range(0, blocks, each):
             span, own = slice(first * packing.BLOCK, (first + each) * packing.BLOCK), scales[first : first + each]
             if was_packed:
@@ -68,7 +69,7 @@ def _reform(state: dict[str, Any], parameter: Tensor) -> None:
                 packing.pack(old[span].float(), new[span], own, signed=signed, turn=0)
         state[key] = new.view(parameter.shape)
         if not was_packed:
-            state[packing.scales_key(key)] = scales
+            state[name] = scales
 
 
 def set_aside(optimizer: Optimizer, parameters: Collection[Tensor]) -> None:
@@ -84,6 +85,8 @@ def place(optimizer: Optimizer, layout: Layout, device: torch.device, aside: Col
         for group in layer.param_groups:
             # torch reads the step count on the host, except in a fused or capturable kernel.
             counts_on_host = not (group.get("fused") or group.get("capturable"))
+            for tensor in group_state(layer, group):
+                tensor.data = tensor.data.to(device)
             for parameter in group["params"]:
                 state = layer.state.get(parameter, {})
                 absent = parameter in layout.offloaded or parameter in aside or _is_misformed(state, parameter, layout)

@@ -1,17 +1,11 @@
-"""Measures an optimizer by stepping a copy of it on miniatures of the parameters.
+"""Measures an optimizer by stepping a copy of it on miniatures of the parameters."""
 
-Each long axis of a miniature gets a prime length of its own, so that the size of any tensor that the
-optimizer makes from it can be factored and scaled back up, whether it is a copy, a row or a square.
-"""
-
-import copy
-import inspect
-import math
+import itertools
 import warnings
-import weakref
-from collections import OrderedDict
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,16 +14,15 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lean_trainer import _kernels, _torch
-from lean_trainer._guards import named_arguments, written_tensors
 from lean_trainer._memory.host import dense_strides
-from lean_trainer._memory.storages import new_storages, tensors_in
+from lean_trainer._memory.storages import tensors_in
 from lean_trainer._optim import packing
-from lean_trainer._optim.groups import departs_from_adam, layers, only, parameters_of, step_additions
+from lean_trainer._optim.closures import ClosureUse, closure_use
+from lean_trainer._optim.groups import departs_from_adam, layers, parameters_of, step_additions
 from lean_trainer._optim.masters import full_dtype
+from lean_trainer._optim.miniature import Miniature, Recorder
 from lean_trainer._optim.team import Team
 from lean_trainer._snapshot import Snapshot
-
-_PRIMES = (17, 19, 23, 29, 31, 37, 41, 43)
 
 
 @dataclass(frozen=True)
@@ -42,10 +35,16 @@ class Footprint:
     temporary: int
     #: How many of those tensors can be kept in 8 bits.
     packable: int = 0
+    #: In one call for many parameters: what of `temporary` lasts while all the others are stepped, what else lasts
+    #: into the next one's turn, and what of that may last into any later one's.
+    lasting: int = 0
+    lingering: int = 0
+    lingering_on: int = 0
 
 
 @dataclass
 class OptimizerFacts:
+    #: In the optimizer's order.
     footprints: dict[Tensor, Footprint] = field(default_factory=dict)
     #: Stepping the parameters one at a time gives the same result as stepping them together.
     separable: bool = False
@@ -55,7 +54,7 @@ class OptimizerFacts:
     batched: bool = True
     #: The parameters whose sparse gradients it takes as they are. Any other is made dense.
     sparse: Collection[Tensor] = ()
-    needs_closure: bool = False
+    closure: ClosureUse = ClosureUse.NONE
     needs_graph: bool = False
     #: Operators launched for each parameter, and bytes moved for each of its elements.
     launches: float = 8.0
@@ -66,6 +65,16 @@ class OptimizerFacts:
     #: Whether `step` had hooks, and a wrapper, when it was measured.
     additions: tuple[bool, bool] = (False, False)
 
+    @property
+    def needs_closure(self) -> bool:
+        return self.closure not in (ClosureUse.NONE, ClosureUse.UNCALLED)
+
+    @property
+    def may_call_closure(self) -> bool:
+        """A wrapper of `step` need not pass a closure on, so one that has not been called is not offered to it."""
+        _, wrapped = self.additions
+        return self.closure is ClosureUse.UNCALLED and not wrapped
+
     def has_kernel(self, device: torch.device) -> bool:
         return self.plain_adam and self.elementwise and _kernels.usable(device)
 
@@ -73,32 +82,43 @@ class OptimizerFacts:
 def measure(optimizer: Optimizer, device: torch.device, sparse: Collection[Tensor]) -> OptimizerFacts:
     if isinstance(optimizer, Team):
         return _measure_team(optimizer, device, sparse)
-    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
     facts = OptimizerFacts(
         sparse=sparse,
-        needs_closure=closure is not None and closure.default is inspect.Parameter.empty,
         needs_graph=isinstance(optimizer, torch_optimizer.Adahessian),
         plain_adam=_is_plain_adam(optimizer),
         additions=_torch.step_additions(optimizer),
     )
-    # A line search keeps a history that no short probe would fill.
-    copies = 2 * optimizer.param_groups[0].get("history_size", 0) + 2
-    for parameter in parameters_of(optimizer):
-        size = parameter.numel() * full_dtype(parameter.dtype).itemsize
-        facts.footprints[parameter] = Footprint(copies * size, 0, (4 if facts.needs_closure else 1) * size)
-    if facts.needs_closure:
-        return facts
+    foreign = not type(optimizer).__module__.startswith(("torch.", "lean_trainer."))
+    steps = 7 if foreign else 2  # Outside torch, state may come in a later step.
     with warnings.catch_warnings(), Snapshot((), device).revisited():
         warnings.simplefilter("ignore")
-        for with_sparse in (sparse, ()) if sparse else ((),):
-            for keep_state in (False, True):  # Adagrad makes its state in its constructor.
+        if not (facts.plain_adam or facts.needs_graph):
+            facts.closure = closure_use(optimizer, device, steps)
+        history = optimizer.param_groups[0].get("history_size", 0)
+        for parameter in parameters_of(optimizer):
+            size = parameter.numel() * full_dtype(parameter.dtype).itemsize
+            temporary = (4 if facts.needs_closure else 1) * size
+            facts.footprints[parameter] = Footprint((2 * history + 2) * size, 0, temporary, lasting=temporary)
+        if facts.needs_closure and history:  # A line search keeps a history that no short probe would fill.
+            return facts
+
+        def attempt(measurement: Callable[[Callable[[], Miniature]], None]) -> None:
+            # Adagrad makes its state in its constructor, so a miniature may need to keep it.
+            for with_sparse, keep_state in itertools.product((sparse, ()) if sparse else ((),), (False, True)):
                 try:
-                    _measure(facts, (optimizer, device, with_sparse, keep_state, facts.needs_graph))
+                    measurement(partial(Miniature, optimizer, device, with_sparse, keep_state, facts.needs_graph))
                 except Exception as error:
                     facts.failure = error.with_traceback(None)
                 else:
                     facts.sparse, facts.failure = with_sparse, None
-                    return facts
+                    return
+
+        if not facts.needs_closure:
+            attempt(partial(_measure_apart, facts, steps, foreign))
+        if not (facts.separable or facts.needs_graph):
+            measured = not (facts.needs_closure or facts.failure)
+            attempt(partial(_measure_whole, facts, steps))
+            facts.failure = None if measured else facts.failure
     return facts
 
 
@@ -138,38 +158,37 @@ def _is_plain_adam(optimizer: Optimizer) -> bool:
     )
 
 
-def _measure(facts: OptimizerFacts, arguments: tuple[Any, ...]) -> None:
-    # Outside torch, state may come in a later step and temporaries may depend on the data.
-    foreign = not type(arguments[0]).__module__.startswith(("torch.", "lean_trainer."))
-    steps = 7 if foreign else 2
-    apart = _Miniature(*arguments)
+def _measure_apart(facts: OptimizerFacts, steps: int, foreign: bool, miniature: Callable[[], Miniature]) -> None:
+    """Steps each parameter by itself, and then all together, to see whether that makes a difference."""
+    apart = miniature()
     before = apart.counters()
     footprints: dict[Tensor, Footprint] = {}
     recorders = []
     for small, real in apart.real.items():
-        recorder = _Recorder(real[0].shape)
+        recorder = Recorder(real[0].shape)
         for step in range(steps):
             apart.step([small], step, recorder)
         state = [t for layer in layers(apart.optimizer) for t in tensors_in(layer.state.get(small, {}))]
         movable = [t for t in apart.optimizer.state.get(small, {}).values() if is_movable(t, small)]
         in_all, to_move = (sum(recorder.scaled(t.numel()) * t.element_size() for t in ts) for ts in (state, movable))
-        spare = foreign * recorder.scaled(small.nbytes)
+        spare = foreign * recorder.scaled(small.nbytes)  # Outside torch, temporaries may depend on the data.
+        temporary = recorder.peak - recorder.live + spare
         averages = sum(is_movable(apart.optimizer.state.get(small, {}).get(key), small) for key in packing.SIGNED)
         for parameter in real:
             fits = small.dtype is torch.float32 and parameter.is_contiguous() and parameter.numel() >= packing.SMALLEST
-            footprints[parameter] = Footprint(in_all, to_move, recorder.peak - recorder.live + spare, averages * fits)
+            footprints[parameter] = Footprint(in_all, to_move, temporary, averages * fits, lasting=temporary)
         recorder.reduces |= any(t.numel() > 1 for t in state if not any(t is known for known in movable))
         recorders.append(recorder)
     stepped_apart = [small.detach() for small in apart.real]
     has_counters = apart.counters() != before
     del apart, state, movable
 
-    together = _Miniature(*arguments)
+    together = miniature()
     for step in range(steps):
-        together.step(list(together.real), step, _Recorder(()))
+        together.step(list(together.real), step, Recorder(()))
     same = all(map(torch.allclose, stepped_apart, together.real))
     hooked, _ = facts.additions
-    facts.footprints = footprints
+    facts.footprints |= footprints
     facts.separable = same and not (has_counters or hooked or facts.needs_graph)
     facts.elementwise = facts.separable and not any(recorder.reduces for recorder in recorders)
     facts.batched = not facts.separable or any(recorder.batched for recorder in recorders)
@@ -177,117 +196,51 @@ def _measure(facts: OptimizerFacts, arguments: tuple[Any, ...]) -> None:
     facts.traffic = sum(r.traffic for r in recorders) / (steps * max(1, sum(p.numel() for p in together.real)))
 
 
+def _measure_whole(facts: OptimizerFacts, steps: int, miniature: Callable[[], Miniature]) -> None:
+    """For an optimizer that steps all parameters in one call.
+
+    Runs on one, two and three parameters of a shape show which temporaries add up, and which come one after another.
+    """
+    footprints: dict[Tensor, Footprint] = {}
+    measured: dict[object, Footprint] = {}
+
+    def run(position: int, count: int, *, spaced: bool = False) -> tuple[int, int]:
+        copied = miniature()
+        small, real = list(copied.real.items())[position]
+        chosen, recorder = copied.repeat(small, count, spaced=spaced), Recorder(real[0].shape)
+        state = [t for layer in layers(copied.optimizer) for t in tensors_in(layer.state.get(small, {}))]
+        given = sum(recorder.scaled(t.numel()) * t.element_size() for t in state)
+        del state
+        for step in range(steps):
+            copied.step_whole(chosen, step, recorder, closure=facts.needs_closure)
+        size = recorder.scaled(small.numel()) * small.element_size()
+        grads = count * size * (not copied.is_sparse(small))
+        # What has taken the place of a weight's own memory is no state. It is there beside the old while a step lasts.
+        rebound = size * count * recorder.has_made(small)
+        return given + (recorder.live - rebound) // count, max(0, recorder.peak - recorder.live - grads)
+
+    for position, (kind, real) in enumerate(_kinds(miniature())):
+        if kind not in measured:
+            (state, one), (_, two), (_, three) = (run(position, count) for count in (1, 2, 3))
+            lasting = max(0, three - two)
+            lingering = lingering_on = max(0, two - one - lasting)
+            if lingering:
+                with suppress(Exception):  # It may not take a vector.
+                    lingering_on = min(lingering, max(0, run(position, 2, spaced=True)[1] - one - lasting))
+            measured[kind] = Footprint(state, 0, max(one, lasting), 0, lasting, lingering, lingering_on)
+        footprints |= dict.fromkeys(real, measured[kind])
+    facts.footprints |= footprints
+
+
+def _kinds(miniature: Miniature) -> list[tuple[object, list[Tensor]]]:
+    """The real parameters of each stand-in, with all that their footprint depends on."""
+    groups = {p: index for index, group in enumerate(miniature.optimizer.param_groups) for p in group["params"]}
+    return [
+        ((groups[small], real[0].shape, small.dtype, miniature.is_sparse(small)), real)
+        for small, real in miniature.real.items()
+    ]
+
+
 def is_movable(value: Any, parameter: Tensor) -> bool:
     dense = isinstance(value, Tensor) and value.layout is torch.strided
     return dense and parameter.ndim > 0 and value.shape == parameter.shape
-
-
-def _shrunk(shape: Iterable[int]) -> list[int]:
-    return [length if length < _PRIMES[0] else _PRIMES[axis] for axis, length in enumerate(shape)]
-
-
-class _Miniature:
-    """A copy of the optimizer over one small stand-in for each distinct shape in each group."""
-
-    def __init__(
-        self,
-        optimizer: Optimizer,
-        device: torch.device,
-        sparse: Collection[Tensor],
-        keep_state: bool,
-        graph: bool,
-    ) -> None:
-        self.real: dict[Tensor, list[Tensor]] = {}
-        self._sparse: set[Tensor] = set()
-        self._graph = graph
-        memo: dict[int, Any] = {}
-        stand_ins: dict[Any, Tensor] = {}
-        for index, group in enumerate(optimizer.param_groups):
-            for position, real in enumerate(group["params"]):
-                # The first stands alone, so that there are two to tell together from apart.
-                key = (index, position == 0, real.shape, real.dtype, real in sparse)
-                if key not in stand_ins:
-                    stand_ins[key] = nn.Parameter(_wave(_shrunk(real.shape), full_dtype(real.dtype), device, 0))
-                small = memo[id(real)] = stand_ins[key]
-                self.real.setdefault(small, []).append(real)
-                if real in sparse:
-                    self._sparse.add(small)
-        for layer in layers(optimizer):
-            memo[id(layer)] = object.__new__(type(layer))
-            for real, state in layer.state.items():
-                if isinstance(real, Tensor) and not keep_state:
-                    memo[id(state)] = {}
-                for tensor in tensors_in(state) if keep_state else ():
-                    place = device if tensor.ndim else tensor.device
-                    memo[id(tensor)] = torch.ones(_shrunk(tensor.shape), dtype=full_dtype(tensor.dtype), device=place)
-        for layer in layers(optimizer):
-            # A scheduler's wrapper of `step`, and any hooks, belong to the real optimizer.
-            attributes: dict[str, Any] = {
-                k: OrderedDict() if k in _torch.STEP_HOOKS else v for k, v in vars(layer).items() if k != "step"
-            }
-            vars(memo[id(layer)]).update(copy.deepcopy(attributes, memo))
-        self.optimizer: Optimizer = memo[id(optimizer)]
-        for group in self.optimizer.param_groups:
-            group["params"] = list(dict.fromkeys(group["params"]))
-            if isinstance(group.get("lr"), float):
-                group["lr"] = max(group["lr"], 1e-2)  # A warm-up's zero would hide every difference.
-
-    def step(self, chosen: list[Tensor], step: int, recorder: "_Recorder") -> None:
-        for small in chosen:
-            wave = _wave(small.shape, small.dtype, small.device, step + 1) * 10.0 ** (step % 2)
-            small.grad = wave * small if self._graph else wave.to_sparse(1) if small in self._sparse else wave
-        with only(self.optimizer, set(chosen)), recorder:
-            self.optimizer.step()
-        for small in chosen:
-            small.grad = None
-
-    def counters(self) -> list[Any]:
-        """Whatever is kept for all parameters together, which a step in parts would advance too often."""
-        homes = [vars(self.optimizer), *self.optimizer.param_groups]
-        numbers = [(k, v) for home in homes for k, v in home.items() if type(v) in (int, float)]
-        return [numbers, {k: repr(v) for k, v in self.optimizer.state.items() if not isinstance(k, Tensor)}]
-
-
-def _wave(shape: Any, dtype: torch.dtype, device: torch.device, phase: int) -> Tensor:
-    steps = torch.arange(math.prod(shape), dtype=torch.float32, device=device)
-    return steps.square_().add_(phase + 1).sin_().to(dtype).view(shape)
-
-
-class _Recorder(_torch.TorchDispatchMode):
-    """Follows the allocations of a step on one miniature, at their real size."""
-
-    def __init__(self, real_shape: Iterable[int]) -> None:
-        super().__init__()
-        self._lengths = {_PRIMES[axis]: n for axis, n in enumerate(real_shape) if n >= _PRIMES[0]}
-        self._refs: list[Any] = []
-        self.live = self.peak = self.launches = self.traffic = 0
-        self.reduces = self.batched = False
-
-    def scaled(self, count: int) -> int:
-        factor = 1
-        for prime, length in self._lengths.items():
-            while count and count % prime == 0:
-                count, factor = count // prime, factor * length
-        return count * factor
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = op(*args, **(kwargs or {}))
-        inputs = list(tensors_in((args, kwargs)))
-        name = _torch.op_name(op)
-        self.batched |= name.startswith(("_foreach", "_fused"))
-        self.launches += bool(inputs)
-        if not op.is_view:
-            # An operator on lists writes in place and returns nothing.
-            outputs = written_tensors(op, named_arguments(op, args, kwargs or {})) if result is None else result
-            self.traffic += sum(t.numel() * t.element_size() for t in [*inputs, *tensors_in(outputs)])
-        widest = max((tensor.numel() for tensor in inputs), default=0)
-        for tensor, storage in new_storages(op, inputs, result):
-            self.reduces |= widest > 1 and tensor.numel() != widest and not name.startswith("new_")
-            size = self.scaled(storage.nbytes())
-            self.live += size
-            self._refs.append(weakref.ref(storage, lambda _, size=size: self._free(size)))  # type: ignore[misc]
-        self.peak = max(self.peak, self.live)
-        return result
-
-    def _free(self, size: int) -> None:
-        self.live -= size
