@@ -16,6 +16,7 @@ class OptimizerChoice:
     def __init__(self, spec: Any, lr: float | None, model: nn.Module) -> None:
         spec = Team(spec) if Team.is_spec(spec) else spec
         self.given = spec is not None
+        self.rate_given = lr is not None
         self.named = spec is None or isinstance(spec, str | Mapping)
         self._spec = NamedOptimizer.parse("adamw" if spec is None else spec, lr) if self.named else spec
         if not (self.named or isinstance(spec, Optimizer) or callable(spec)):

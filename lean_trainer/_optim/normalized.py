@@ -26,13 +26,31 @@ class Normalized(Optimizer):
     def __init__(self, replaced: Optimizer, *, remember: bool) -> None:
         super().__init__([{"params": group["params"]} for group in replaced.param_groups], {})
         self.param_groups = replaced.param_groups
+        self.defaults = dict(replaced.defaults)
         self.remember = remember
         # Updates are about one rate long, as Adam's are. A rate chosen for SGD means something else.
         top = max(float(group.get("initial_lr", group.get("lr")) or 0) for group in self.param_groups)
         self.lr_factor = 1.0 if "betas" in self.param_groups[0] or not top else _SAFE_LR / top
 
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"remember": self.remember, "lr_factor": self.lr_factor}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Keeps the groups shared, where torch would make new ones."""
+        shared = self.param_groups
+        super().load_state_dict(state_dict)
+        for group, loaded in zip(shared, self.param_groups, strict=True):
+            group.update(loaded)
+        self.param_groups = shared
+
+    def step(self, closure: Any = None) -> Any:
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        self._update()
+        return loss
+
     @torch.no_grad()
-    def step(self, closure: Any = None) -> None:  # type: ignore[override]
+    def _update(self) -> None:
         for group in self.param_groups:
             lr = _SAFE_LR if group.get("lr") is None else float(group["lr"]) * self.lr_factor
             for parameter in group["params"]:

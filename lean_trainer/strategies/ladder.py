@@ -7,6 +7,7 @@ from typing import ClassVar
 from torch.optim import Optimizer
 
 from lean_trainer._costs.cost import Cost
+from lean_trainer._job import Replacement
 from lean_trainer._optim.normalized import Normalized
 from lean_trainer.strategies._registry import register
 from lean_trainer.strategies.base import Setup, Situation, Strategy
@@ -35,6 +36,10 @@ class _Rung(Strategy):
     def apply(self, setup: Setup) -> Iterator[None]:
         setup._replacement = self._replace
         yield
+
+
+def replacement_by(strategy: Strategy | None) -> Replacement | None:
+    return strategy._replace if isinstance(strategy, _Rung) else None
 
 
 @register
