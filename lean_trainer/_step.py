@@ -2,9 +2,8 @@
 
 import math
 import time
-import warnings
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,10 +11,12 @@ import torch
 from torch import Tensor
 
 from lean_trainer import _batches, _torch
+from lean_trainer._closure import Closure
 from lean_trainer._errors import OtherCode, Unsuitable
 from lean_trainer._inventory import Inventory, Stocktaker
 from lean_trainer._job import Job
 from lean_trainer._losses.tally import MustWait
+from lean_trainer._losses.terms import terms_of
 from lean_trainer._memory.link import Readback
 from lean_trainer._optim import gradients, in_backward
 from lean_trainer._optim.scale import LossScale
@@ -27,7 +28,8 @@ from lean_trainer._snapshot import Snapshot
 from lean_trainer._uploads import Uploads, landing_bytes
 from lean_trainer.strategies.base import Setup
 
-_NORM, _DOUBT, _WILD = range(3)
+_NORM, _DOUBT = range(2)
+_NO_LABEL = "no label counts toward the loss"
 
 
 @dataclass
@@ -36,8 +38,8 @@ class Outcome:
     metrics: dict[str, float]
     #: Why no update was made, if none was.
     skipped: str | None = None
-    #: Whether the loss scale was at fault and has been lowered.
-    rescaled: bool = False
+    #: Whether the skip is no sign of divergence: the loss scale was at fault, or the batch had no counted label.
+    harmless: bool = False
 
     @classmethod
     def of(cls, figures: dict[Any, float]) -> "Outcome":
@@ -77,8 +79,6 @@ class Step:
     def close(self) -> None:
         if self._uploads:
             self._uploads.close()
-        if self.updater.wild is not None and self.updater.wild.item():
-            self._note_wild_gradient()
 
     def run(self, batches: Sequence[Any], inventory: Inventory | None = None) -> Outcome:
         """If this raises and `updater.committed` is false, it is as if it had never been called.
@@ -103,9 +103,8 @@ class Step:
                     contexts.enter_context(context())
                 self._reserve_uploads(batches[:1])
                 self.updater.begin(job.updates)
-                update = self._update_in_backward if self.setup._in_backward else self._update_after_backward
-                outcome = update(batches, past)
-            if not math.isfinite(outcome.loss):
+                outcome = self._attempt(batches, past)
+            if not math.isfinite(outcome.loss) and (outcome.skipped or self.setup.trial):
                 past.restore(generators=False)  # Running statistics would stay NaN for good.
             return outcome
         except BaseException:
@@ -142,23 +141,57 @@ class Step:
         if self._note_writes(past) and self.passes.audit:  # Pieces and recomputed blocks have written too often.
             raise OtherCode("the forward pass has begun to write to a large tensor of the model")
 
-    def _update_after_backward(self, batches: Sequence[Any], past: Snapshot) -> Outcome:
+    def _attempt(self, batches: Sequence[Any], past: Snapshot) -> Outcome:
+        """A mean over no label is NaN, but its gradient is zero, and a plain loop goes on to update with that."""
         self._looked_ahead = False
-        try:
-            return self._gather_and_update(batches, past)
-        except MustWait:
-            self._job.findings.reads_counts = True
+        update = self._update_in_backward if self.setup._in_backward else self._update_after_backward
+        outcome = update(batches, past, empty=False)
+        if outcome.skipped is None or outcome.harmless or not math.isnan(outcome.loss):
+            return outcome
+        if self.passes.exchange or self.setup._piece_rows is not None:  # Their tally has read each count.
+            return outcome
+        with self._again(past):
+            empty = self._is_mean_over_nothing(batches)
+        if empty and self.updater.layout.facts.needs_closure:  # Such an optimizer would compute with the NaN.
+            outcome.skipped, outcome.harmless = _NO_LABEL, True
+        elif empty:
+            with self._again(past):
+                return update(batches, past, empty=True)
+        return outcome
+
+    @contextmanager
+    def _again(self, past: Snapshot) -> Iterator[None]:
+        """Goes back to the start of the step."""
         # The loader may have drawn for the next batch.
         later = Snapshot((), HOST) if self._looked_ahead and self._job.device != HOST else None
         gradients.clear(self._everything)
         past.restore()
+        self.updater.end()
         self.updater.begin(self._job.updates)
-        outcome = self._gather_and_update(batches, past)
+        yield
         if later:
             later.restore()
-        return outcome
 
-    def _gather_and_update(self, batches: Sequence[Any], past: Snapshot) -> Outcome:
+    def _is_mean_over_nothing(self, batches: Sequence[Any]) -> bool:
+        """Whether that explains a loss of NaN. The passes run again, since a backward pass frees the counts."""
+        explained = []
+        for batch in batches:
+            loss = self.passes.loss(batch)
+            counts = [loss.weight, *(term.count for term in terms_of(loss.value) or ())]
+            norm = in_backward.measure_only(loss.value, self._parameters)
+            if loss.value.isnan():  # Waits for the device.
+                explained.append(0 in counts or bool(norm == 0))
+        return bool(explained) and all(explained)
+
+    def _update_after_backward(self, batches: Sequence[Any], past: Snapshot, *, empty: bool) -> Outcome:
+        try:
+            return self._gather_and_update(batches, past, empty=empty)
+        except MustWait:
+            self._job.findings.reads_counts = True
+        with self._again(past):
+            return self._gather_and_update(batches, past, empty=empty)
+
+    def _gather_and_update(self, batches: Sequence[Any], past: Snapshot, *, empty: bool) -> Outcome:
         job, updater = self._job, self.updater
         scale = self.scale.value if self.scale else 1.0
         tally = self.passes.gather(batches, scale, lambda: self._check_writes(past))
@@ -166,30 +199,49 @@ class Step:
         norm = (tally.norm if isinstance(tally, Joint) else self._norm()) * factor
         readback, self.queued_at = Readback({**figures, _NORM: norm, _DOUBT: sum(doubts)}), time.perf_counter()
         queued = updater.gated and job.before_update is None and tally.counted and norm.device == job.device
-        queued = queued and not self.passes.exchange
+        queued = queued and not (self.passes.exchange or empty)
         if queued:
             updater.rescales = self.clip_norm is not None or isinstance(factor, Tensor) or factor != 1
-            self._update(gradients.gate(factor, norm, self.clip_norm, torch.as_tensor(figures[None]), *doubts))
+            loss = figures[None]
+            loss = loss if isinstance(loss, Tensor) else torch.tensor(loss, dtype=torch.float32, device=HOST)
+            self._update(gradients.gate(factor, norm, self.clip_norm, loss, *doubts))
         found = self._wait_for(readback) if queued else readback.wait()  # Waits for the device.
         outcome = Outcome.of(found)
-        sound = all(math.isfinite(found[key]) for key in (None, _NORM, _DOUBT))
+        facts = updater.layout.facts
+        flat = math.isnan(outcome.loss) and found[_NORM] == 0 and not queued
+        empty = empty or flat or not tally.counted
+        sound = math.isfinite(outcome.loss) or (empty and not facts.needs_closure)
+        sound = sound and math.isfinite(found[_NORM]) and math.isfinite(found[_DOUBT])
         updater.conclude(skipped=not sound)
         if not math.isfinite(found[_DOUBT]):
             raise MustWait
         if not sound and not self.setup.trial:
-            return self._skip(outcome, counted=tally.counted)
+            return self._skip(outcome, empty=empty)
+        if not tally.counted:
+            self._give_zero_gradients()
         if not queued:
             factor = float(factor)
             if job.before_update is not None:
                 norm, factor = self._show_gradients(job.before_update, factor), 1.0
             factor *= gradients.clip_factor(norm.float() if doubts else norm, self.clip_norm)
-            if updater.layout.facts.needs_closure:
-                self._search_line(batches, outcome.loss, factor)
+            whole = len(updater.layout.buckets) == 1 and not updater.layout.converts and not self.setup._keeping.sharded
+            if facts.needs_closure or (facts.may_call_closure and whole and not self.setup.trial):
+                self._step_with_closure(batches, past, outcome.loss, factor)
             else:
                 self._update(factor)
         if self.scale:
             self.scale.succeed()
         return outcome
+
+    def _give_zero_gradients(self) -> None:
+        """For passes whose backward was left out. Momentum and weight decay still act on the weights that they use."""
+        layout, far = self.updater.layout, self.passes.far
+        for parameter in layout.parameters:
+            used = parameter.requires_grad and parameter in self._job.findings.arrival
+            if used and parameter.grad is None and parameter not in far.sums:
+                zeros = far.blank(parameter)
+                if parameter in layout.facts.sparse and parameter.grad is not None:
+                    parameter.grad = zeros.to_sparse(1)
 
     def _norm(self) -> Tensor:
         return gradients.total_norm([*gradients.norms(self._parameters), *self.passes.far.norms.values()])
@@ -222,78 +274,60 @@ class Step:
         self.updater.begin(job.updates)  # What was fetched ahead may have been changed.
         return norm
 
-    def _skip(self, outcome: Outcome, *, counted: bool) -> Outcome:
+    def _skip(self, outcome: Outcome, *, empty: bool) -> Outcome:
         loss_is_finite = math.isfinite(outcome.loss)
         # A rank without rows must decide as the others do.
         twice = self._job.findings.double_backward if self.passes.exchange else self.passes.forward.differentiated
         if self.scale and (loss_is_finite or twice) and self.scale.fall():
-            outcome.skipped, outcome.rescaled = f"fp16 overflow; the loss scale is now {self.scale.value:g}", True
-        elif not counted:
-            outcome.skipped = "no label counts toward the loss"
+            outcome.skipped, outcome.harmless = f"fp16 overflow; the loss scale is now {self.scale.value:g}", True
+        elif empty:
+            outcome.skipped, outcome.harmless = _NO_LABEL, True
         else:
             outcome.skipped = "the gradient is not finite" if loss_is_finite else f"the loss is {outcome.loss}"
         return outcome
 
-    def _search_line(self, batches: Sequence[Any], loss: float, factor: float) -> None:
-        """For an optimizer such as L-BFGS, which evaluates the loss as often as it likes."""
-        gradients.scale(self._parameters, factor)
-        known = [] if self.setup.trial else [loss]
-        self._job.findings.reads_counts = True
-
-        def closure() -> Tensor:
-            if known:
-                return torch.tensor(known.pop(), dtype=torch.float64)
-            gradients.clear(self._parameters)
-            tally = self.passes.gather(batches, 1.0)
-            clip = gradients.clip_factor(self._norm() * tally.correction, self.clip_norm)
-            gradients.scale(self._parameters, tally.correction * clip)
-            return torch.tensor(float(tally.figures()[None]), dtype=torch.float64)
-
+    def _step_with_closure(self, batches: Sequence[Any], past: Snapshot, loss: float, factor: float) -> None:
+        closure = Closure(self._job, self.passes, self.updater.layout.facts, self.scale, self.clip_norm, batches)
+        closure.follow(loss, factor, past.restore, trial=self.setup.trial)
         with nullcontext() if self.setup.trial else self._job.meter.committed():
             self.updater.step_with_closure(closure)
 
-    def _update_in_backward(self, batches: Sequence[Any], past: Snapshot) -> Outcome:
+    def _update_in_backward(self, batches: Sequence[Any], past: Snapshot, *, empty: bool) -> Outcome:
         job, updater, trial = self._job, self.updater, self.setup.trial
         gated, norm = updater.layout.fused, None
-        if self.clip_norm is not None or job.findings.wild_gradients:
+        if self.clip_norm is not None or job.findings.wild_gradients or empty:
             marks = _versions(batches)
             norm = in_backward.measure_only(self.passes.loss(batches[0]).value, self._parameters)
             if _versions(batches) != marks:
                 raise Unsuitable(in_backward.NAME, "clipping needs a second pass, and the first changed the batch")
             past.restore()
         loss = self.passes.loss(batches[0])
-        extras = {_NORM: 0 if norm is None else norm, _WILD: 0 if updater.wild is None else updater.wild}
-        readback = Readback({None: loss.value.detach(), **loss.metrics, **extras})
+        readback = Readback({None: loss.value.detach(), **loss.metrics, _NORM: 0 if norm is None else norm})
 
-        def backward(factor: Factor) -> list[Tensor]:
+        def backward(factor: Factor) -> in_backward.GradientCheck | None:
+            check = in_backward.GradientCheck(updater, factor, job.device) if norm is None else None
             checking = trial and not self.setup._timed
-            norms = in_backward.backward_and_update(loss.value, updater, job.meter, factor, checking=checking)
+            in_backward.backward_and_update(loss.value, updater, job.meter, factor, check, checking=checking)
             self.queued_at = time.perf_counter()
-            return norms
+            return check
 
-        if gated:
-            backward(gradients.gate(1.0, norm, self.clip_norm, loss.value))
+        check = backward(gradients.gate(1.0, norm, self.clip_norm, *([] if empty else [loss.value]))) if gated else None
         found = self._wait_for(readback) if gated else readback.wait()  # Waits for the device.
-        outcome, wild = Outcome.of(found), bool(found[_WILD])
-        sound = math.isfinite(outcome.loss) and math.isfinite(found[_NORM])
+        outcome = Outcome.of(found)
+        sound = (empty or math.isfinite(outcome.loss)) and math.isfinite(found[_NORM])
         updater.conclude(skipped=not sound)
         if not sound and not trial:
-            return self._skip(outcome, counted=True)
+            return self._skip(outcome, empty=empty)
         if not gated:
-            norms = backward(1.0 if norm is None else gradients.clip_factor(norm, self.clip_norm))
-            wild = not torch.isfinite(gradients.total_norm(norms))  # Waits for the device.
-        if wild and not trial:
-            self._note_wild_gradient()
+            check = backward(1.0 if norm is None else gradients.clip_factor(norm, self.clip_norm))
+        if check and not trial and check.failed():  # Waits for the last gradient, but not for the update.
+            applied = check.passed()
+            updater.conclude(skipped=True, applied=applied)
+            job.findings.wild_gradients = True
+            outcome.skipped = "the gradient is not finite"
+            if applied:
+                outcome.skipped += f", which showed only after {len(applied)} parameters had been stepped"
         return outcome
-
-    def _note_wild_gradient(self) -> None:
-        if not self._job.findings.wild_gradients:
-            self._job.findings.wild_gradients = True
-            warnings.warn(
-                "The loss was finite but a gradient was not. The update inside backward had begun, so it went "
-                "on with zeros for those entries. From now on, such a step is skipped whole.",
-                stacklevel=2,
-            )
 
 
 def _versions(batches: Sequence[Any]) -> list[int]:

@@ -130,3 +130,24 @@ def test_a_hook_saves_and_loads_the_optimizer(card, strategy):
             trainer.optimizer.load_state_dict(copy.deepcopy(trainer.optimizer.state_dict()))
 
     compare_on(card, flat(), values(count=4), [strategy], callbacks=[Reloads()])
+
+
+@pytest.mark.parametrize("default", ["dtype", pytest.param("device", marks=pytest.mark.gpu)])
+def test_torchs_defaults_do_not_reach_packed_state(default):
+    def train(model):
+        optimizer = adamw(model.parameters())
+        for strategies in (["step_in_backward"], ["state_8bit"]):  # The second fit packs the first one's state.
+            exclude = ["half", "autocast", "compile", "cuda_graph"]
+            Trainer(model, optimizer=optimizer, strategies=strategies, exclude=exclude).fit(batches)
+        return {value.dtype for state in optimizer.state.values() for value in state.values()}
+
+    start, batches = flat(depth=2), values()
+    model, reference = copy.deepcopy(start), copy.deepcopy(start)
+    train(reference)
+    try:
+        torch.set_default_dtype(torch.bfloat16) if default == "dtype" else torch.set_default_device("cuda")
+        assert train(model) == {torch.float32, torch.uint8}
+    finally:
+        torch.set_default_dtype(torch.float32)
+        torch.set_default_device(None)
+    assert drift(model, reference, start) < 1e-4

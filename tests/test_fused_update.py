@@ -7,14 +7,15 @@ import types
 import pytest
 import torch
 import torch.nn.functional as F
-from support import TOLERANCE, adamw, compare_on, drift, flat, moved, values
+from support import TOLERANCE, adamw, compare_on, drift, flat, moved, plain_loop, reference_on, values, with_loss
+from torch import nn
 
 from lean_trainer import Trainer, _kernels
 from lean_trainer._optim import masters
 from lean_trainer._optim.fused import FusedAdam
 
 
-def adam_over_flat_memory(weight, master, grad, moments, scales, *, gate, wild, group, step):
+def adam_over_flat_memory(weight, master, grad, moments, scales, *, gate, group, step):
     """Like the kernel, it knows nothing of strides."""
     if gate.isnan().any():
         return
@@ -146,3 +147,153 @@ def test_fused_sgd_has_no_momentum_from_a_first_step_that_was_skipped(card, monk
     with pytest.warns(UserWarning, match="made no update"):
         Trainer(model, optimizer=sgd, fidelity="exact").fit([(batches[0][0] * torch.nan, batches[0][1]), *batches])
     assert drift(model, reference, start) < TOLERANCE["exact"]
+
+
+class Poison(torch.autograd.Function):
+    """Passes its input on, and adds a number to the first entry of its gradient."""
+
+    @staticmethod
+    def forward(ctx, tensor, number):
+        ctx.save_for_backward(number)
+        return tensor.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        grad = grad.clone(memory_format=torch.contiguous_format)
+        grad.view(-1)[:1] += ctx.saved_tensors[0]
+        return grad, None
+
+
+def counts_of(trainer):
+    return [int(trainer.optimizer.state[p]["step"]) for p in trainer.model.parameters()]
+
+
+def rmsprop(parameters):
+    return torch.optim.RMSprop(parameters, 1e-3, eps=1e-3)
+
+
+@pytest.mark.parametrize("optimizer", [adamw, rmsprop])
+@pytest.mark.parametrize("others", [[], ["offload_optimizer"]], ids=["alone", "streamed"])
+@pytest.mark.parametrize(("layer", "number"), [(6, torch.nan), (2, torch.inf)])
+def test_nothing_is_applied_from_the_first_gradient_that_is_not_finite(
+    card, launches, optimizer, others, layer, number
+):
+    def loss(model, batch):
+        return F.mse_loss(model[layer:](Poison.apply(model[:layer](batch[0]), batch[2])), batch[1])
+
+    width = 1024 if card.type == "cuda" else 128  # Large enough for a bucket of its own.
+    start, good = flat(width, 3), [(x, y, torch.zeros(1)) for x, y in values(4, width)]
+    bad, model = (*good[2][:2], torch.full((1,), number)), copy.deepcopy(start)
+    trainer = with_loss(loss)(model, optimizer=optimizer, strategies=["step_in_backward", *others], fidelity="exact")
+    with pytest.warns(UserWarning, match="Step 3 made no update: the gradient is not finite"):
+        trainer.fit([*good[:2], bad])
+    counts = counts_of(trainer)
+    assert trainer.state.skipped == 1
+    assert counts[:layer] == [2] * layer
+    assert set(counts[layer:]) <= {2, 3}
+    assert layer == 6 or counts[-1] == 3
+    assert bool(launches) == (optimizer is adamw)
+    after = {steps: reference_on(card, start, good[:steps], loss, optimizer=optimizer) for steps in (2, 3)}
+    for (name, ours), steps in zip(model.named_parameters(), counts, strict=True):
+        theirs = after[steps].get_parameter(name)
+        assert (ours.cpu() - theirs).norm() < 0.01 * (theirs - start.get_parameter(name)).norm()
+
+    with pytest.warns(UserWarning, match="made no update"):
+        trainer.fit([bad, good[0]])
+    assert counts_of(trainer) == [count + 1 for count in counts]
+
+
+def with_spare_term(model, batch):
+    output = model(batch[0])
+    return F.cross_entropy(output, batch[1]) + 0.1 * output.square().mean()
+
+
+def over_chosen_rows(model, batch):
+    return model(batch[0])[batch[1] >= 0].square().mean().sqrt()
+
+
+def labelled(pattern, width=128):
+    return [(torch.randn(8, width), torch.randint(width, (8,)) if on else torch.full((8,), -100)) for on in pattern]
+
+
+@pytest.mark.parametrize(
+    ("strategies", "loss", "clip_norm"),
+    [
+        ([], None, None),
+        ([], with_spare_term, 0.5),
+        (["microbatch"], None, 0.5),
+        (["microbatch", "offload_weights"], None, None),
+        (["step_in_backward"], None, None),
+        (["step_in_backward"], over_chosen_rows, None),
+        (["step_in_backward", "offload_optimizer"], with_spare_term, 0.5),
+    ],
+    ids=lambda value: getattr(value, "__name__", str(value)),
+)
+@pytest.mark.filterwarnings("error:Step .* made no update")
+def test_steps_without_a_label_update_as_in_a_plain_loop(card, launches, strategies, loss, clip_norm):
+    def fused(parameters):
+        return torch.optim.AdamW(parameters, lr=1e-3, eps=1e-4, weight_decay=1, fused=True)
+
+    model = flat(128, 2) if "microbatch" in strategies else flat(128, 2).insert(2, nn.BatchNorm1d(128))
+    batches = labelled([1, 0, 0, 0, 0, 1])
+    result = compare_on(card, model, batches, strategies, loss=loss, optimizer=fused, clip_norm=clip_norm)
+    assert torch.tensor(result.losses).isnan().tolist() == [False, True, True, True, True, False]
+
+
+@pytest.mark.parametrize("options", [{}, {"accumulate": 2}, {"strategies": ["step_in_backward"]}], ids=str)
+def test_a_run_without_any_label_only_decays_its_weights(options):
+    def decaying(parameters):
+        return torch.optim.SGD(parameters, lr=0.1, weight_decay=1)
+
+    start, batches = flat(16, 2), labelled([0] * 8, 16)
+    model, reference = copy.deepcopy(start), copy.deepcopy(start)
+    steps = len(Trainer(model, optimizer=decaying, fidelity="exact", **options).fit(batches).losses)
+    plain_loop(reference, batches[:steps], optimizer=decaying)
+    assert drift(model, reference, start) < 1e-5
+
+
+@pytest.mark.parametrize("strategies", [[], ["step_in_backward"]], ids=str)
+def test_a_division_by_no_labels_is_skipped_and_never_stops_the_run(card, launches, strategies):
+    def loss(model, batch):
+        mask = batch[1] >= 0
+        return (model(batch[0]).square().sum(1) * mask).sum() / mask.sum()
+
+    start, batches = flat(128, 2), labelled([1, 0, 0, 0, 0, 1])
+    model = copy.deepcopy(start)
+    trainer = with_loss(loss)(model, optimizer=adamw, strategies=strategies, fidelity="exact")
+    trainer.fit(batches)
+    assert trainer.state.skipped == 4
+    assert drift(model, reference_on(card, start, batches[::5], loss, optimizer=adamw), start) < TOLERANCE["exact"]
+
+
+@pytest.mark.parametrize("strategies", PLACES[:3], ids="+".join)
+def test_a_weight_gets_state_only_with_its_first_gradient(card, launches, strategies):
+    def loss(model, batch):
+        return F.mse_loss(model[: 4 if batch[2].item() else 2](batch[0]), batch[1])
+
+    class Watching(with_loss(loss)):
+        def on_step_end(self):
+            seen.append(len(self.optimizer.state))
+
+    start, seen = flat(256, 3), []
+    batches = [(x, y, torch.tensor([step >= 2])) for step, (x, y) in enumerate(values(4, 256, count=4))]
+    model = copy.deepcopy(start)
+    Watching(model, optimizer=adamw, strategies=strategies, fidelity="exact").fit(batches)
+    assert launches
+    assert seen == [2, 2, 4, 4]
+    assert drift(model, reference_on(card, start, batches, loss, optimizer=adamw), start) < TOLERANCE["exact"]
+
+
+def test_steps_are_counted_past_256_under_a_default_of_bf16(card, launches, request):
+    class Jumping(Trainer):
+        def on_step_end(self):
+            for state in self.optimizer.state.values() if self.state.step == 1 else ():
+                state["step"].fill_(256)
+
+    model, batches = flat(256, 2), values(4, 256, count=4)
+    request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
+    torch.set_default_dtype(torch.bfloat16)
+    trainer = Jumping(model, optimizer=adamw, strategies=["step_in_backward"], fidelity="exact")
+    trainer.fit(batches)
+    assert launches
+    assert counts_of(trainer) == [259] * 4

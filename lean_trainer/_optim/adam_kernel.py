@@ -47,7 +47,7 @@ def _pack(value, codes, scales, inside, dither, LEVELS: tl.constexpr):
 
 @triton.jit(do_not_specialize=["carry"])
 def _adam(
-    weights, master, grads, first, second, first_scales, second_scales, gate, wild, count,
+    weights, master, grads, first, second, first_scales, second_scales, gate, count,
     shrink, decay, rest1, rest2, eps, rate, correction, carry, phase,
     MASTER: tl.constexpr, PACKED: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
@@ -75,8 +75,7 @@ def _adam(
             else:
                 mean, square = tl.load(first + at, inside, 0.0), tl.load(second + at, inside, 0.0)
 
-            finite = tl.abs(grad) < float("inf")
-            grad = tl.where(finite, grad, 0.0) * factor + decay * weight
+            grad = grad * factor + decay * weight
             mean += (grad - mean) * rest1
             square += (grad * grad - square) * rest2
             weight = weight * shrink - rate * mean / (tl.sqrt(square) * correction + eps)
@@ -97,7 +96,6 @@ def _adam(
                 tl.store(master + at, (low >> (16 - MASTER)).to(master.dtype.element_ty), inside)
                 weight = (bits - low).to(tl.float32, bitcast=True)
             tl.store(weights + at, weight.to(stored.dtype), inside)
-            tl.store(wild, 1.0, tl.min(finite.to(tl.int32)) == 0)
 
 
 def adam(
@@ -108,18 +106,14 @@ def adam(
     scales: tuple[Tensor, Tensor] | None,
     *,
     gate: Tensor,
-    wild: Tensor,
     group: dict[str, Any],
     step: int,
 ) -> None:
-    """Multiplies the gradient by `gate`, and changes nothing if that is NaN.
-
-    A gradient's entry that is not finite counts as zero and sets `wild`. All tensors have one dense layout.
-    """
+    """Multiplies the gradient by `gate`, and changes nothing if that is NaN. All tensors have one dense layout."""
     rate, decay, (beta1, beta2) = float(group["lr"]), float(group["weight_decay"]), map(float, group["betas"])
     decoupled = group["decoupled_weight_decay"]
     count, bits = weight.numel(), weight if master is None else master
-    tensors = weight, bits, grad, *moments, *(scales or moments), gate, wild
+    tensors = weight, bits, grad, *moments, *(scales or moments), gate
     numbers = (
         count, 1 - rate * decay if decoupled else 1.0, 0.0 if decoupled else decay, 1 - beta1, 1 - beta2,
         float(group["eps"]), rate / (1 - beta1**step), (1 - beta2**step) ** -0.5, masters.carry(step),

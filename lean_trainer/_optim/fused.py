@@ -1,7 +1,7 @@
 """Adam's update in one kernel a part, on the state of the user's own optimizer."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
@@ -40,7 +40,7 @@ def kernels_work(layout: Layout, device: torch.device) -> bool:
             tensors = zeros(dtype), zeros(bits) if narrow else None, zeros(dtype), (state, state)
             scales = (zeros(), zeros()) if packed else None
             for step in (1, 2):  # The second launch takes a shorter way.
-                adam(*tensors, scales, gate=zeros(), wild=zeros(), group=_ANY_GROUP, step=step)
+                adam(*tensors, scales, gate=zeros(), group=_ANY_GROUP, step=step)
 
     return _kernels.works(device, launch)
 
@@ -54,7 +54,8 @@ class FusedAdam(Updater):
         self._kernel: Callable[..., None] = adam
         self._lagging: deque[tuple[Any, object, int]] = deque()
         self._lagged = 0
-        self.wild = torch.zeros((), device=self._device)
+        #: State that no update has used yet. The optimizer shows it only during a step, since torch's would have none.
+        self._unused: dict[Tensor, dict[str, Any]] = {}
         self._stepped: list[Tensor] = []
         #: For each parameter, the tensor that counts its steps, that tensor's version, and the count.
         self._counts: dict[Tensor, tuple[Tensor, int, int]] = {}
@@ -75,7 +76,9 @@ class FusedAdam(Updater):
         self._stepped = []
         for parameter in self.layout.parameters:
             if not self._optimizer.state.get(parameter):
-                self._optimizer.state[parameter] = self._new_state(parameter)
+                if parameter not in self._unused:
+                    self._unused[parameter] = self._new_state(parameter)
+                self._optimizer.state[parameter] = self._unused[parameter]
             count, known = self._optimizer.state[parameter]["step"], self._counts.get(parameter)
             if known is None or known[0] is not count or known[1] != _torch.version(count):
                 self._counts[parameter] = count, _torch.version(count), int(count)  # May wait for the device.
@@ -110,14 +113,15 @@ class FusedAdam(Updater):
 
     def _new_state(self, parameter: Tensor) -> dict[str, Any]:
         group, packed = self._groups[parameter], parameter in self.layout.packed
-        count = torch.zeros((), device=self._device if group["fused"] or group["capturable"] else "cpu")
+        place = self._device if group["fused"] or group["capturable"] else HOST
+        count = torch.zeros((), dtype=torch.float32, device=place)
         self._counts[parameter] = count, _torch.version(count), 0
         state = {"step": count}
         for key in _MOMENTS:
             state[key] = self._zeros(parameter, torch.uint8 if packed else torch.float32)
             if packed:
                 state[packing.scales_key(key)] = torch.zeros(
-                    packing.scales_shape(parameter.numel()), device=self._device
+                    packing.scales_shape(parameter.numel()), dtype=torch.float32, device=self._device
                 )
         return state
 
@@ -148,7 +152,10 @@ class FusedAdam(Updater):
             self._lagged -= size
 
     def _launches(self, parts: list[Part], staged: Cargo, factor: Factor) -> list[Callable[[], None]]:
-        gate = factor.to(self._device) if isinstance(factor, Tensor) else torch.full((), factor, device=self._device)
+        if isinstance(factor, Tensor):
+            shared = factor.to(self._device)
+        else:
+            shared = torch.full((), factor, dtype=torch.float32, device=self._device)
         launches: list[Callable[[], None]] = []
         for part in parts:
             parameter = part.parameter
@@ -161,17 +168,16 @@ class FusedAdam(Updater):
             packed = parameter in self.layout.packed
             scales = tuple(part.blocks(state[packing.scales_key(key)]) for key in _MOMENTS) if packed else None
             options = {"group": self._groups[parameter], "step": self._counts[parameter][2] + 1}
-            launches.append(
-                partial(self._kernel, weight, master, grad, moments, scales, gate=gate, wild=self.wild, **options)
-            )
+            gate = self.gates.get(parameter, shared)
+            launches.append(partial(self._kernel, weight, master, grad, moments, scales, gate=gate, **options))
         self._stepped += [part.parameter for part in parts if part.last]
         self.committed |= bool(parts)
         return launches
 
-    def conclude(self, *, skipped: bool) -> None:
-        super().conclude(skipped=skipped)
+    def conclude(self, *, skipped: bool, applied: Collection[Tensor] = ()) -> None:
+        super().conclude(skipped=skipped, applied=applied)
         if skipped:
-            self._stepped = []
+            self._stepped = [parameter for parameter in self._stepped if parameter in applied]
 
     def end(self) -> None:
         if self._lagging:
@@ -182,5 +188,15 @@ class FusedAdam(Updater):
         for place in {count.device for count, _, _ in known.values()}:
             _torch.add_to_all([count for count, _, _ in known.values() if count.device == place], 1)
         self._counts |= {p: (count, _torch.version(count), steps + 1) for p, (count, _, steps) in known.items()}
+        for parameter, state in list(self._unused.items()):
+            shown = self._state.get(parameter)
+            if parameter in known or (shown and shown is not state):
+                del self._unused[parameter]
+            elif shown:
+                del self._state[parameter]
         self._stepped = []
         super().end()
+
+    def close(self) -> None:
+        super().close()
+        self._unused.clear()

@@ -1,6 +1,6 @@
 """Norms and scaling over gradients of mixed formats."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -8,6 +8,9 @@ from torch import Tensor
 
 from lean_trainer import _torch
 from lean_trainer._optim.masters import SIXTEEN_BITS
+
+#: Up to this many gradients, a norm for each takes fewer launches than one norm of them all.
+_FEW = 3
 
 
 def norms(parameters: Iterable[Tensor]) -> list[Tensor]:
@@ -22,7 +25,11 @@ def norms(parameters: Iterable[Tensor]) -> list[Tensor]:
 
 
 def total_norm(parts: Sequence[Tensor]) -> Tensor:
-    return torch.linalg.vector_norm(torch.stack(list(parts))) if parts else torch.zeros(())
+    return (
+        torch.linalg.vector_norm(torch.stack(list(parts)))
+        if parts
+        else torch.zeros((), dtype=torch.float32, device="cpu")
+    )
 
 
 def _clipping(norm: Tensor, limit: float) -> Tensor:
@@ -35,6 +42,16 @@ def gate(factor: Any, norm: Tensor | None, limit: float | None, *finite: Tensor)
         factor = factor * _clipping(norm, limit)
     total = sum((value.detach().reshape(()).float() for value in finite), 0 if norm is None else norm)
     return (total * 0 + factor).float()
+
+
+def shut_unless_finite(gate: Tensor, parameters: Sequence[Tensor], zero: Tensor) -> Tensor:
+    """The gate, or NaN unless their gradients are finite. Reads nothing."""
+    grads = [p.grad for p in parameters if p.grad is not None]
+    if len(grads) > _FEW or any(grad.is_sparse for grad in grads):
+        return torch.addcmul(gate, total_norm(norms(parameters)), zero)
+    for grad in grads:
+        gate = torch.addcmul(gate, torch.linalg.vector_norm(grad, dtype=torch.float32), zero)
+    return gate
 
 
 def clip_factor(norm: Tensor, limit: float | None) -> float:
@@ -54,6 +71,12 @@ def widen(parameters: Iterable[Tensor]) -> None:
         grad = parameter.grad
         if grad is not None and grad.dtype in SIXTEEN_BITS and not grad.is_sparse:
             grad.data = grad.data.float()
+
+
+def densify(parameters: Iterable[Tensor], keep: Container[Tensor]) -> None:
+    for parameter in parameters:
+        if parameter.grad is not None and parameter.grad.is_sparse and parameter not in keep:
+            parameter.grad = parameter.grad.to_dense()
 
 
 def attach(grads: Mapping[Tensor, Tensor]) -> None:

@@ -1,13 +1,16 @@
 """Runs the update, or the gradient's norm, as the gradients arrive."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from lean_trainer import _torch
 from lean_trainer._errors import Unsuitable
+from lean_trainer._memory.link import Readback
 from lean_trainer._memory.meter import Meter
 from lean_trainer._memory.storages import storage_ids
 from lean_trainer._optim import gradients
@@ -37,10 +40,55 @@ def measure_only(loss: Tensor, parameters: list[Tensor]) -> Tensor:
     return gradients.total_norm([norm for parameter in parameters for norm in found.get(parameter, ())])
 
 
+class GradientCheck:
+    """Looks at each bucket's new gradients before its update, and stops the update at the first that is not finite.
+
+    A parameter that spans several buckets is updated whole or not at all.
+    """
+
+    def __init__(self, updater: Updater, factor: Factor, device: torch.device) -> None:
+        self._updater = updater
+        self._waiting = set(updater.layout.parameters)
+        self._passed: list[Tensor] = []
+        self._failed = False
+        self._verdict: Readback | None = None
+        self._gate = factor.to(device) if isinstance(factor, Tensor) else None
+        self._zero = None if self._gate is None else torch.zeros_like(self._gate)
+
+    def __call__(self, members: list[Tensor]) -> None:
+        new = [parameter for parameter in members if parameter in self._waiting]
+        if not new:
+            return
+        self._waiting.difference_update(new)
+        new = [parameter for parameter in new if parameter.grad is not None]
+        if self._gate is None or self._zero is None:
+            # Waits for the device.
+            self._failed = self._failed or not math.isfinite(gradients.total_norm(gradients.norms(new)))
+            if self._failed:
+                gradients.clear(new)
+            else:
+                self._passed += new
+            return
+        self._gate = gradients.shut_unless_finite(self._gate, new, self._zero)
+        self._updater.gates.update(dict.fromkeys(new, self._gate))
+        if not self._waiting:  # Ahead of the last updates, which the host then need not wait for.
+            self._verdict = Readback({None: self._gate})
+
+    def failed(self) -> bool:
+        return (
+            self._failed if self._verdict is None else math.isnan(self._verdict.wait()[None])
+        )  # Waits for the device.
+
+    def passed(self) -> set[Tensor]:
+        """The parameters that have been updated."""
+        gates = Readback(self._updater.gates).wait()  # Waits for the device.
+        return {*self._passed, *(parameter for parameter, gate in gates.items() if not math.isnan(gate))}
+
+
 def backward_and_update(
-    loss: Tensor, updater: Updater, meter: Meter, factor: Factor, *, checking: bool
-) -> list[Tensor]:
-    """An entry of a gradient that is not finite counts as zero. Returns the norms, unless a kernel sees to that."""
+    loss: Tensor, updater: Updater, meter: Meter, factor: Factor, check: GradientCheck | None, *, checking: bool
+) -> None:
+    """`checking` is for a trial, which looks for weights that are read after their update."""
     buckets = updater.layout.buckets
     missing = [{part.parameter for part in bucket} for bucket in buckets]
     homes: dict[Tensor, list[int]] = {}
@@ -48,16 +96,12 @@ def backward_and_update(
         for parameter in members:
             homes.setdefault(parameter, []).append(index)
     arrived: set[Tensor] = set()
-    norms: list[Tensor] = []
     guard = _LateReads()
 
     def step(index: int) -> None:
-        members = [part.parameter for part in buckets[index]]
         with guard.suspended(), nullcontext() if checking else meter.committed():
-            if not updater.layout.fused:
-                norms.extend(gradients.norms(members))
-                for grad in (p.grad for p in members if p.grad is not None and not p.grad.is_sparse):
-                    grad.nan_to_num_(0, 0, 0)
+            if check:
+                check([part.parameter for part in buckets[index]])
             updater.step(index, factor)
 
     def arrive(parameter: Tensor) -> None:
@@ -76,7 +120,6 @@ def backward_and_update(
     for index, members in enumerate(missing):
         if members:  # Some of them had no gradient in this step.
             step(index)
-    return norms
 
 
 class _LateReads(_torch.TorchDispatchMode):

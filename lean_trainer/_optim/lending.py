@@ -19,7 +19,7 @@ from lean_trainer._memory import link
 from lean_trainer._memory.host import pinned_like
 from lean_trainer._memory.storages import tensors_in
 from lean_trainer._optim import gradients, packing
-from lean_trainer._optim.groups import only
+from lean_trainer._optim.groups import only, step_with
 from lean_trainer._optim.layout import Part
 from lean_trainer._optim.masters import join, split
 from lean_trainer._optim.probe import is_movable
@@ -45,7 +45,7 @@ class Lender(Updater):
         super()._reserve()
         layout = self.layout
         self._next_state: dict[Tensor, dict[str, Any]] = {}
-        untouched = len(layout.buckets) == 1 and not (layout.narrow or layout.offloaded or layout.packed)
+        untouched = len(layout.buckets) == 1 and not layout.converts
         self.gated = untouched and link.is_remote(self._device) and _torch.takes_a_gate(self._optimizer)
 
     def end(self) -> None:
@@ -93,7 +93,7 @@ class Lender(Updater):
         self.committed = True
         try:
             with only(self._optimizer, chosen) if len(self.layout.buckets) > 1 else nullcontext():
-                self._optimizer.step()
+                step_with(self._optimizer, _refuse_closure if self.layout.facts.may_call_closure else None)
         except torch.OutOfMemoryError:
             if untouched is not None and untouched.roll_back():
                 self.committed = False
@@ -156,6 +156,14 @@ class Lender(Updater):
         codes = loan.stored[key] if key in loan.stored else torch.empty_like(value, dtype=torch.uint8)
         packing.pack(value, codes, loan.part.blocks(kept[name]), signed=packing.SIGNED[key], turn=self._turn)
         return codes
+
+
+def _refuse_closure() -> None:
+    raise ValueError(
+        "The optimizer has begun to call its closure, which its first steps did not, and this plan steps it on parts "
+        "or copies of the weights. Make it call the closure from its first step, or pass fidelity='exact' and a "
+        "budget that holds all gradients and state."
+    )
 
 
 class _Versions:

@@ -2,7 +2,7 @@
 
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from lean_trainer._memory.host import pinned
 from lean_trainer._memory.link import link_of
+from lean_trainer._optim.groups import step_with
 from lean_trainer._optim.layout import Layout, Part
 from lean_trainer._optim.probe import is_movable
 from lean_trainer._optim.streaming import Cargo, Conveyor
@@ -26,8 +27,6 @@ class Updater(ABC):
     gated = False
     #: False while a gate can only be 1 or NaN.
     rescales = True
-    #: Set on the device when a gated update has met a gradient's entry that is not finite.
-    wild: Tensor | None = None
 
     def __init__(
         self, optimizer: Optimizer, layout: Layout, weights: Weights, device: torch.device, *, in_backward: bool
@@ -37,6 +36,8 @@ class Updater(ABC):
         self.committed = False
         #: The gradients that have been taken from their parameters. Those of absent weights may be on the host.
         self.grads: dict[Tensor, Tensor] = {}
+        #: Gates of single parameters, which take the place of their bucket's.
+        self.gates: dict[Tensor, Tensor] = {}
         self._optimizer = optimizer
         self._state = optimizer.state
         self._weights = weights
@@ -73,12 +74,13 @@ class Updater(ABC):
             self._homes = homes
             self._conveyor.begin(same_tensors=same)
 
-    def conclude(self, *, skipped: bool) -> None:
-        """Says whether the gate of this step's update turned out to be shut."""
-        self.committed &= not skipped
+    def conclude(self, *, skipped: bool, applied: Collection[Tensor] = ()) -> None:
+        """Says whether the gate of this step's update turned out to be shut, and which parameters passed before."""
+        self.committed &= not skipped or bool(applied)
 
     def end(self) -> None:
         self.grads.clear()
+        self.gates.clear()
         if self._conveyor and self.layout.away:  # The next fetch must find each weight up to date.
             self._link.main.wait_stream(self._link.outbound)
 
@@ -96,7 +98,7 @@ class Updater(ABC):
 
     def step_with_closure(self, closure: Callable[[], Any]) -> None:
         self.committed = True
-        self._optimizer.step(closure)
+        step_with(self._optimizer, closure)
 
     def step(self, index: int, factor: Factor) -> None:
         """Updates one bucket from its gradients times `factor`, and frees them."""
