@@ -129,6 +129,8 @@ class Job:
         self.before_update: Callable[[], None] | None = None
         #: Whether `compute_loss`, `move_batch` and the optimizer are the user's own.
         self.own_loss = self.own_move = self.own_optimizer = self.named_optimizer = False
+        #: Whether `lr=` was given, which makes the default optimizer the user's choice too.
+        self.own_rate = False
         #: Whether `compute_loss` asks for the phase.
         self.takes_turns = False
         self.loss_scale: LossScale | None = None

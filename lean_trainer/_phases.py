@@ -166,5 +166,5 @@ def merged(outcomes: Mapping[Phase, Outcome]) -> Outcome:
     each = list(outcomes.values())
     metrics = {f"{phase}_loss": outcome.loss for phase, outcome in outcomes.items()}
     metrics |= {name: value for outcome in reversed(each) for name, value in outcome.metrics.items()}
-    worst = max(each, key=lambda outcome: (outcome.skipped is not None, not outcome.rescaled))
-    return Outcome(each[0].loss, metrics, worst.skipped, worst.rescaled)
+    worst = max(each, key=lambda outcome: (outcome.skipped is not None, not outcome.harmless))
+    return Outcome(each[0].loss, metrics, worst.skipped, worst.harmless)

@@ -302,7 +302,7 @@ class Run:
             return
         state.skipped += 1
         self.progress.say(f"Step {state.step} skipped: {outcome.skipped}.")
-        if not outcome.rescaled:
+        if not outcome.harmless:
             warnings.warn(f"Step {state.step} made no update: {outcome.skipped}.", stacklevel=6)
             self._bad_steps += 1
         if self._bad_steps == _PATIENCE:

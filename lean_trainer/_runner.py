@@ -194,7 +194,8 @@ class Runner:
         groups = [group["params"] for optimizer in self._job.optimizers()[:1] for group in optimizer.param_groups]
         trainable = tuple(p.requires_grad for parameters in (inventory.parameters, *groups) for p in parameters)
         modes = tuple(module.training for module in inventory.modules)
-        kind = size.kind, trainable, tuple(map(len, groups)), modes, step_additions(self._job.optimizer())
+        additions = step_additions(self._job.optimizer(), *self._job.optimizers()[1:])
+        kind = size.kind, trainable, tuple(map(len, groups)), modes, additions
         return self.repertoires.setdefault(kind, Repertoire())
 
     def _entry_for(self, batches: Sequence[Any], size: Size, need: _Need) -> Entry:

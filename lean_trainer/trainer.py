@@ -45,6 +45,7 @@ from lean_trainer._verify import Verification, verify
 from lean_trainer._world.world import world_on
 from lean_trainer.callbacks import Callback
 from lean_trainer.strategies import Strategy
+from lean_trainer.strategies.ladder import replacement_by
 
 
 @dataclass(frozen=True)
@@ -138,7 +139,7 @@ class Trainer:
         job.takes_turns = "phase" in inspect.signature(self.compute_loss).parameters
         job.own_move = overrides(self, Trainer, "move_batch")
         job.own_optimizer = self.__choice.given or overrides(self, Trainer, "configure_optimizer")
-        job.named_optimizer = named
+        job.named_optimizer, job.own_rate = named, self.__choice.rate_given
         self.__hooks.connect(job)
         self.__rules.check(traits_of(job, with_optimizer=False), own_optimizer=job.own_optimizer)
         self.__planners = Planners(job, self.__rules)
@@ -165,8 +166,10 @@ class Trainer:
 
     @property
     def optimizer(self) -> Any:
-        """The optimizer, or a mapping from names to several."""
-        optimizer = self.__job.optimizer()
+        """The optimizer that runs, or a mapping from names to several."""
+        in_use = (s for plan in self.__last_plans().values() for s in plan.strategies if s._permanent)
+        rung = self.__planners[None].permanent or next(in_use, None)
+        optimizer = self.__job.optimizer(replacement_by(rung))
         return dict(optimizer.members) if isinstance(optimizer, Team) else optimizer
 
     @property

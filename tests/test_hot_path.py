@@ -83,7 +83,7 @@ def test_a_bad_gradient_inside_backward_leaves_finite_weights_and_a_warning(card
 
     model, batches = flat(), values()
     batches[-1][1].zero_()
-    with pytest.warns(UserWarning, match="a gradient was not"):
+    with pytest.warns(UserWarning, match="the gradient is not finite"):
         Root(model, fidelity="exact", strategies=["step_in_backward"]).fit(batches)
     assert all(parameter.isfinite().all() for parameter in model.parameters())
 

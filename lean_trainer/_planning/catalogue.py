@@ -257,7 +257,7 @@ class Catalogue:
             job.model,
             job.device,
             job.findings,
-            job.own_optimizer,
+            job.own_optimizer or (job.own_rate and not any(s._permanent for s in self._rules.required)),
             basis,
             "double_backward" in self._traits,
             "phases" in self._traits,

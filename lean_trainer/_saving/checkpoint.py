@@ -11,22 +11,18 @@ from typing import TYPE_CHECKING, Any
 from lean_trainer import _checks, _dice
 from lean_trainer._encoding.tensor_file import Source, TensorFile, write_file, write_tensors
 from lean_trainer._encoding.tree import Unstorable, decode, encode, storable
-from lean_trainer._job import Job, Replacement
+from lean_trainer._job import Job
 from lean_trainer._memory import link
 from lean_trainer._optim.scale import LossScale
 from lean_trainer._saving import folder, model, optimizers, plans
 from lean_trainer.strategies._registry import named
-from lean_trainer.strategies.base import Strategy
+from lean_trainer.strategies.ladder import replacement_by
 
 if TYPE_CHECKING:
     from lean_trainer._run import Run
 
 #: On the CPU, state above this share of the budget stays in its file while the run is planned.
 _EARLY_SHARE = 0.25
-
-
-def _replacement(strategy: Strategy | None) -> Replacement | None:
-    return getattr(strategy, "_replace", None)
 
 
 def own_state(name: str, state: Any, tensors: dict[str, Source]) -> Any:
@@ -61,7 +57,7 @@ def write(run: "Run", place: Path) -> folder.Listing:
         "optimizer": {
             "kinds": optimizers.kinds(job),
             "replacement": rung and rung.name,
-            "layers": optimizers.capture(job, _replacement(rung), later),
+            "layers": optimizers.capture(job, replacement_by(rung), later),
         },
         "schedules": {phase: state | {"state": storable(state["state"])} for phase, state in schedules.items()},
         "plans": plans.capture(job, run.stepper),
@@ -163,7 +159,7 @@ class Checkpoint:
             for layer, part in zip(saved["layers"], shard["optimizer"]["layers"], strict=True):
                 layer["state"] |= part["state"]
         optimizers.restore(
-            job, _replacement(rung), saved["layers"], lambda at: self._shards[at[0]].optimizer_state(at[1])
+            job, replacement_by(rung), saved["layers"], lambda at: self._shards[at[0]].optimizer_state(at[1])
         )
         for phase, state in self["schedules"].items():
             if phase in run.schedules.each and not run.schedules.each[phase].load_state_dict(state):

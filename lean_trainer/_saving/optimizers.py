@@ -82,7 +82,8 @@ def restore(
     """Leaves the state `unread`. `load_state_dict` would round it to the weights' format."""
     parameters, wrapped = parameters_by_name(job), any(len(names) > 1 for names in kinds(job).values())
     for layer, record in zip(_layers(job, replacement), records, strict=True):
-        if (rate := getattr(layer, "defaults", {}).get("lr")) != record["rate"] and isinstance(rate, float):
+        rate = getattr(layer, "defaults", {}).get("lr")
+        if record["rate"] not in (None, rate) and isinstance(rate, float):
             warnings.warn(
                 f"The run goes on with its checkpoint's learning rate, not {rate:g}. Set another from a hook.",
                 stacklevel=2,
