@@ -297,6 +297,7 @@ class Step:
                 raise Unsuitable(in_backward.NAME, "clipping needs a second pass, and the first changed the batch")
             past.restore()
         loss = self.passes.loss(batches[0])
+        self._check_writes(past)
         readback = Readback({None: loss.value.detach(), **loss.metrics, _NORM: 0 if norm is None else norm})
 
         def backward(factor: Factor) -> in_backward.GradientCheck | None:

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.profiler import ProfilerActivity, profile
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from lean_trainer import Trainer
 from lean_trainer.callbacks import Callback
@@ -292,3 +293,14 @@ class Fault(Callback):
             if not self.remaining:
                 self.struck = True
                 raise torch.OutOfMemoryError("injected")
+
+
+class FailingOperator(TorchDispatchMode):
+    def __init__(self, fault):
+        super().__init__()
+        self.fault = fault
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if not op.is_view and not op._schema.is_mutable and op.namespace == "aten":  # Those that allocate.
+            self.fault.strike()
+        return op(*args, **(kwargs or {}))

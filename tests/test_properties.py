@@ -1,14 +1,19 @@
 """Generated runs either equal the plain loop inside their budget, or are refused before any update."""
 
+import collections
+import contextlib
 import copy
 
 import torch
 import torch.nn.functional as F
 from hypothesis import HealthCheck, event, given, settings
 from hypothesis import strategies as st
+from stateful import LOSSES as STATEFUL
+from stateful import regression, shifted
 from support import (
     ALL_SAVERS,
     TOLERANCE,
+    FailingOperator,
     Fault,
     Residual,
     adamw,
@@ -19,10 +24,10 @@ from support import (
     plain_peak,
     seed,
     sgd,
+    tower,
     with_loss,
 )
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from lean_trainer import BudgetError
 
@@ -102,17 +107,6 @@ def test_any_budget(run, share):
     assert_is_plain_loop(model, start, batches[: trainer.state.step if trainer else 0], loss, options)
 
 
-class FailingOperator(TorchDispatchMode):
-    def __init__(self, fault):
-        super().__init__()
-        self.fault = fault
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if not op.is_view and not op._schema.is_mutable and op.namespace == "aten":  # Those that allocate.
-            self.fault.strike()
-        return op(*args, **(kwargs or {}))
-
-
 @SETTINGS
 @given(runs(), st.integers(1, 150))
 def test_running_out_of_memory_at_any_operator(run, call):
@@ -131,3 +125,78 @@ def test_running_out_of_memory_at_any_operator(run, call):
         return
     event(f"struck: {fault.struck}")
     assert_is_plain_loop(model, start, batches, loss, options)
+
+
+def clamps_gradients(model):
+    for parameter in model.parameters():
+        parameter.register_hook(lambda grad: grad.clamp(-0.05, 0.05))
+    return lambda: 0
+
+
+def gathers_features(model):
+    features = []
+    for block in model[1:-1]:
+        block.up.register_forward_hook(lambda module, args, output: features.append(output.square().mean()))
+    return lambda: sum(features.pop() for _ in model[1:-1]) / 10
+
+
+def warms_up(model):
+    calls = collections.Counter()
+
+    def scale(module, args, output):
+        calls[module] += 1
+        return output * min(1.0, 0.3 * calls[module])
+
+    for block in model[1:-1]:
+        block.down.register_forward_hook(scale)
+    return lambda: 0
+
+
+#: Each hooks a model, and returns what gives its part of the loss.
+HOOKS = [clamps_gradients, gathers_features, warms_up]
+#: Ways in which a batch may differ from the first.
+LATER = {
+    "alike": lambda x, y, objects: (x, y, objects),
+    "fewer rows": lambda x, y, objects: (x[:21], y[:21], objects[:21]),
+    "more rows": lambda x, y, objects: (x.repeat(2, 1), y.repeat(2, 1), objects * 2),
+    "outliers": lambda x, y, objects: (x, y + 30, objects),
+    "few objects": lambda x, y, objects: (x, y, [each * (row > 90) for row, each in enumerate(objects)]),
+}
+
+
+def stateless():
+    return lambda model, batch: shifted(model, batch, 0), int
+
+
+def over_objects():
+    return lambda model, batch: len(batch[0]) * shifted(model, batch, 0) / max(20, sum(map(len, batch[2]))), int
+
+
+@SETTINGS
+@given(
+    st.sampled_from([stateless, over_objects]) | st.sampled_from(list(STATEFUL.values())),
+    st.lists(st.sampled_from(HOOKS), unique=True, max_size=2),
+    st.lists(st.sampled_from(list(LATER)), min_size=2, max_size=2),
+    st.sampled_from([None, 0.8, 0.55]),
+    st.sampled_from([0, 10, 60]),
+)
+def test_state_hooks_and_later_batches(factory, hooks, later, share, call):
+    def build():
+        model, (own, kept) = copy.deepcopy(start), factory()
+        extras = [hook(model) for hook in hooks]
+        return model, lambda model, batch: own(model, batch) + sum(extra() for extra in extras), kept
+
+    seed(0)
+    start, options = tower(4), {"optimizer": sgd, "clip_norm": 1.0}
+    batches = [LATER[kind](*batch, [[1]] * 96) for kind, batch in zip(["alike", *later], regression(96), strict=False)]
+    budget = share and int(share * plain_peak(start, batches[:1], loss=stateless()[0]))
+    (model, loss, kept), fault = build(), Fault(step=1 if call else -1, call=call)
+    trainer = with_loss(loss)(model, budget, fidelity="exact", callbacks=[fault], quiet=True, **options)
+    seed(1)
+    with contextlib.suppress(*[BudgetError] * bool(share)), FailingOperator(fault):
+        trainer.fit(batches)
+    event(f"steps: {trainer.state.step}")
+    found, (reference, loss, expected) = copy.deepcopy(kept()), build()
+    plain_loop(reference, batches[: trainer.state.step], loss, **options)
+    assert found == expected()
+    torch.testing.assert_close(model.state_dict(), reference.state_dict(), rtol=1e-4, atol=1e-5)

@@ -21,6 +21,7 @@ class StepInBackward(Strategy):
         "accumulate": "a gradient is not complete until the last batch",
         "loss_scaling": "an overflow must be known before any weight changes",
         "gradient_hook": "on_before_optimizer_step must see every gradient at once",
+        "hidden_state_and_norm": "the gradient's norm would take a second pass",
         "whole_optimizer": "the optimizer must step all parameters in one call",
     }
 

@@ -1,0 +1,216 @@
+"""Losses that keep state, each in another place. A factory gives a new loss, and a way to read what it has kept."""
+
+import collections
+import functools
+import random
+import sys
+import types
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+CALLS = 0
+SEEN = []
+
+
+def shifted(model, batch, shift):
+    return F.mse_loss(model(batch[0]), batch[1] + shift)
+
+
+def centre_in_a_module():
+    class Centred(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("centre", torch.zeros(4))
+
+        def forward(self, model, batch):
+            loss = shifted(model, batch, 3 - self.centre)
+            self.centre = 0.7 * self.centre + 0.3 * (batch[1] + 3).mean(0).cpu().to(self.centre.device)
+            return loss
+
+    criterion = Centred()
+    return lambda model, batch: criterion.to(batch[1].device)(model, batch), lambda: criterion.centre.tolist()
+
+
+def counter_in_a_cell():
+    rows = 0
+
+    def loss(model, batch):
+        nonlocal rows
+        rows += len(batch[0])
+        return shifted(model, batch, rows / 100)
+
+    return loss, lambda: rows
+
+
+def _count_globally(model, batch):
+    global CALLS
+    CALLS += 1
+    SEEN.append(float(batch[1].sum()))
+    return shifted(model, batch, CALLS + SEEN[0] / 100)
+
+
+def globals_of_a_helper():
+    global CALLS
+    CALLS = 0
+    SEEN.clear()
+    return lambda model, batch: _count_globally(model, batch), lambda: (CALLS, list(SEEN))
+
+
+def attribute_of_a_python_module():
+    settings = sys.modules["settings_of_a_run"] = types.ModuleType("settings_of_a_run")
+    settings.rows = 0
+
+    def loss(model, batch):
+        settings.rows += len(batch[0])
+        return shifted(model, batch, settings.rows / 100)
+
+    return loss, lambda: settings.rows
+
+
+def class_attribute():
+    class Loss:
+        rows = 0
+
+        def __call__(self, model, batch):
+            type(self).rows += len(batch[0])
+            return shifted(model, batch, self.rows / 100)
+
+    return Loss(), lambda: Loss.rows
+
+
+def slots_behind_a_bound_method():
+    @dataclass(slots=True)
+    class Meter:
+        total: float = 0.0
+        history: list = field(default_factory=list)
+
+        def loss(self, model, batch):
+            self.total += float(batch[1].abs().mean())
+            self.history.append(self.total)
+            return shifted(model, batch, self.total)
+
+    meter = Meter()
+    return meter.loss, lambda: (meter.total, meter.history)
+
+
+def default_argument_of_a_partial():
+    def loss(model, batch, counts, seen=[]):  # noqa: B006
+        seen.append(1)
+        counts["rows"] += len(batch[0])
+        return shifted(model, batch, len(seen) + counts["rows"] / 100)
+
+    counts = collections.Counter()
+    return functools.partial(loss, counts=counts), lambda: dict(counts)
+
+
+def array(size):
+    table = np.zeros(size)
+
+    def loss(model, batch):
+        table[size // 2] += float(batch[1].abs().mean())
+        return shifted(model, batch, float(table[size // 2]))
+
+    return loss, lambda: float(table.sum())
+
+
+def large_tensor_written_in_place():
+    bank = torch.zeros(2048)
+
+    def loss(model, batch):
+        bank[7] += batch[1].abs().mean().cpu()
+        return shifted(model, batch, float(bank[7]))
+
+    return loss, lambda: float(bank.sum())
+
+
+def long_list_written_in_the_middle():
+    table = [0.0] * 40_000
+
+    def loss(model, batch):
+        table[12_345] += float(batch[1].abs().mean())
+        return shifted(model, batch, table[12_345])
+
+    return loss, lambda: sum(table)
+
+
+def long_full_deque():
+    bank = collections.deque([0.0] * 20_000, maxlen=20_000)
+
+    def loss(model, batch):
+        bank.append(float(batch[1].abs().mean()))
+        return shifted(model, batch, bank[-1] + bank[-2] + bank[-3])
+
+    return loss, lambda: sum(bank)
+
+
+def records_in_a_long_table():
+    records = {key: types.SimpleNamespace(rows=0) for key in range(400)}
+
+    def loss(model, batch):
+        records[300].rows += len(batch[0])
+        return shifted(model, batch, records[300].rows / 100)
+
+    return loss, lambda: records[300].rows
+
+
+def queue_of_new_objects():
+    @dataclass
+    class Entry:
+        mean: torch.Tensor
+
+    owner = types.SimpleNamespace(queue=[])
+
+    def loss(model, batch):
+        value = shifted(model, batch, sum(entry.mean for entry in owner.queue))
+        owner.queue = [*owner.queue, Entry(batch[1].abs().mean(0))][-2:]
+        return value
+
+    return loss, lambda: [entry.mean.tolist() for entry in owner.queue]
+
+
+def generators_in_a_closure():
+    own, numpy = random.Random(3), np.random.default_rng(3)
+    return lambda model, batch: shifted(model, batch, own.random() + numpy.random()), own.getstate
+
+
+def end_of_a_long_chain():
+    first = link = types.SimpleNamespace(rows=0)
+    for _ in range(40):
+        first = types.SimpleNamespace(next=first)
+
+    def loss(model, batch, start=first):
+        while hasattr(start, "next"):
+            start = start.next
+        start.rows += len(batch[0])
+        return shifted(model, batch, start.rows / 100)
+
+    return loss, lambda: link.rows
+
+
+LOSSES = {
+    factory.__name__: factory
+    for factory in (
+        centre_in_a_module,
+        counter_in_a_cell,
+        globals_of_a_helper,
+        attribute_of_a_python_module,
+        class_attribute,
+        slots_behind_a_bound_method,
+        default_argument_of_a_partial,
+        large_tensor_written_in_place,
+        long_list_written_in_the_middle,
+        long_full_deque,
+        records_in_a_long_table,
+        queue_of_new_objects,
+        generators_in_a_closure,
+        end_of_a_long_chain,
+    )
+} | {"small_array": functools.partial(array, 8), "large_array": functools.partial(array, 200_000)}
+
+
+def regression(rows=64, count=4):
+    return [(torch.randn(rows, 8), torch.randn(rows, 4) + step) for step in range(count)]

@@ -1,0 +1,281 @@
+"""Trials, retries and recomputing leave no trace in what a step can reach, and checkpoints hold what it changed."""
+
+import collections
+import copy
+import itertools
+import json
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from stateful import LOSSES, regression, shifted
+from support import (
+    FailingOperator,
+    Fault,
+    Residual,
+    assert_same_bits,
+    compare,
+    drift,
+    plain_loop,
+    plain_peak,
+    reference_on,
+    seed,
+    sgd,
+    tower,
+    with_loss,
+)
+from torch import nn
+from torch.utils.data import DataLoader
+
+from lean_trainer import Trainer
+from lean_trainer.callbacks import SaveCheckpoints
+
+
+def plainly(factory, model, batches, **options):
+    reference, (loss, kept) = copy.deepcopy(model), factory()
+    plain_loop(reference, batches, loss, **options)
+    return reference, copy.deepcopy(kept())
+
+
+def fitted(loss, model, batches, *args, fit=None, **options):
+    trainer = with_loss(loss)(copy.deepcopy(model), *args, optimizer=sgd, fidelity="exact", quiet=True, **options)
+    seed(1)
+    return trainer.model, trainer.fit(batches, **fit or {})
+
+
+@pytest.mark.parametrize("kind", LOSSES)
+def test_trials_a_retry_and_a_second_pass_leave_no_trace(kind):
+    model, batches, fault = tower(2), regression(), Fault(step=2, call=25)
+    reference, expected = plainly(LOSSES[kind], model, batches, clip_norm=1.0)
+    loss, kept = LOSSES[kind]()
+    with FailingOperator(fault):
+        ours, _ = fitted(loss, model, batches, clip_norm=1.0, strategies=["step_in_backward"], callbacks=[fault])
+    assert fault.struck
+    assert drift(ours, reference, model) < 1e-4
+    assert kept() == expected
+
+
+@pytest.mark.parametrize("kind", LOSSES)
+def test_a_resumed_run_has_the_state_of_the_loss(kind, tmp_path):
+    model, batches = tower(1), regression(count=6)
+    reference, expected = plainly(LOSSES[kind], model, batches)
+    for steps in (2, 4, 6):
+        loss, kept = LOSSES[kind]()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "A checkpoint cannot hold")
+            ours, _ = fitted(
+                loss, model, batches, callbacks=[SaveCheckpoints(tmp_path)], fit={"steps": steps, "resume": tmp_path}
+            )
+    assert drift(ours, reference, model) < 1e-5
+    assert kept() == expected
+
+
+@pytest.mark.parametrize("kind", ["centre_in_a_module", "counter_in_a_cell", "small_array", "long_full_deque"])
+def test_a_loss_that_keeps_something_of_its_rows_is_not_split(kind):
+    model, batches = tower(), regression(128)
+    reference, expected = plainly(LOSSES[kind], model, batches)
+    budget = int(0.6 * plain_peak(model, batches, loss=LOSSES[kind]()[0]))
+    loss, kept = LOSSES[kind]()
+    ours, result = fitted(loss, model, batches, budget)
+    assert [strategy.name for strategy in result.plan.strategies] == ["checkpointing"]
+    assert drift(ours, reference, model) < 1e-4
+    assert kept() == expected
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["centre_in_a_module", "queue_of_new_objects", "large_tensor_written_in_place"])
+def test_state_on_a_gpu_is_put_back_and_resumed(kind, tmp_path):
+    model, batches = tower(), regression()
+    reference = reference_on("cuda", model, batches, LOSSES[kind]()[0])
+    for steps in (2, 4):
+        options = {"strategies": ["checkpointing"], "callbacks": [SaveCheckpoints(tmp_path)]}
+        ours, _ = fitted(LOSSES[kind]()[0], model, batches, **options, fit={"steps": steps, "resume": tmp_path})
+    assert drift(ours, reference, model) < 1e-3
+
+
+class Keeping(Trainer):
+    """A queue, a count of rows, a weight that a hook anneals, and a setting that nothing changes."""
+
+    def __init__(self, model, margin=1.0, **options):
+        super().__init__(model, optimizer=sgd, quiet=True, **options)
+        self.queue, self.rows, self.strength, self.margin = collections.deque(maxlen=3), 0, 1.0, margin
+        self.by_class = collections.defaultdict(list)
+
+    def compute_loss(self, batch):
+        output = self.model(batch[0])
+        loss = self.strength * F.mse_loss(output, batch[1] + sum(self.queue))
+        self.queue.append(output.detach().mean(0))
+        self.rows += len(output)
+        self.by_class[self.state.step % 2].append(self.rows)
+        return loss
+
+    def on_epoch_end(self):
+        self.strength /= 2
+
+
+def test_a_trainers_own_attributes_are_counted_once_and_resumed(tmp_path):
+    model, batches = tower(1), regression()
+    unbroken = Keeping(copy.deepcopy(model))
+    unbroken.plan(batches[0])
+    assert (unbroken.rows, len(unbroken.queue), unbroken.by_class) == (0, 0, {})
+    unbroken.fit(batches, epochs=3)
+    for epochs in (1, 2, 3):
+        resumed = Keeping(copy.deepcopy(model), margin=epochs, callbacks=[SaveCheckpoints(tmp_path)])
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "There is no checkpoint")
+            resumed.fit(batches, epochs=epochs, resume=tmp_path)
+    assert_same_bits(resumed.model, unbroken.model)
+    assert (resumed.rows, resumed.strength, resumed.by_class) == (12 * 64, 1 / 8, unbroken.by_class)
+    assert (resumed.margin, resumed.queue.maxlen) == (3, 3)
+
+
+def test_a_checkpoint_holds_nothing_of_what_no_step_changes(tmp_path):
+    table, words = torch.randn(50_000), {f"word {number}": number for number in range(10_000)}
+
+    def loss(model, batch):
+        return shifted(model, batch, table[words["word 7"]])
+
+    fitted(loss, tower(1), regression(), callbacks=[SaveCheckpoints(tmp_path)])
+    assert json.loads(next(tmp_path.glob("*/state.json")).read_text())["step_state"] is None
+
+
+def test_state_that_a_checkpoint_cannot_hold_is_named(tmp_path):
+    class Own(Trainer):
+        def compute_loss(self, batch):
+            self.stream = (number for number in range(9))
+            return shifted(self.model, batch, 0)
+
+    with pytest.warns(UserWarning, match="A checkpoint cannot hold trainer.stream"):
+        Own(tower(1), callbacks=[SaveCheckpoints(tmp_path)], quiet=True).fit(regression())
+
+
+def test_a_model_that_hooks_itself_once_does_so_again_when_resumed(tmp_path):
+    class Doubles(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.tower, self.hooked = tower(1), False
+
+        def forward(self, x):
+            if not self.hooked:
+                self.tower[0].register_forward_hook(lambda module, args, output: 2 * output)
+                self.tower[0].weight.register_hook(lambda grad: 3 * grad)
+                self.hooked = True
+            return self.tower(x)
+
+    def loss(model, batch):
+        return shifted(model, batch, 0)
+
+    model, batches = Doubles(), regression()
+    reference, _ = plainly(lambda: (loss, int), model, batches)
+    for steps in (2, 4):
+        fit = {"steps": steps, "resume": tmp_path}
+        ours, _ = fitted(loss, model, batches, callbacks=[SaveCheckpoints(tmp_path)], fit=fit)
+    assert drift(ours, reference, model) < 1e-5
+
+
+@pytest.mark.parametrize("home", ["the model", "a closure"])
+def test_features_that_hooks_gather_are_not_gathered_again_by_recomputing(home):
+    def build():
+        seed(0)
+        model, features = tower(), []
+        if home == "the model":
+            model.features = features
+        for block in model[1:-1]:
+            block.up.register_forward_hook(lambda module, args, output: features.append(output.square().mean()))
+
+        def loss(model, batch):
+            total = shifted(model, batch, 0) + sum(features) / len(features)
+            features.clear()
+            return total
+
+        return model, loss
+
+    (reference, plain), (ours, loss), batches = build(), build(), regression()
+    plain_loop(reference, batches, plain)
+    with_loss(loss)(ours, optimizer=sgd, strategies=["checkpointing"], quiet=True).fit(batches)
+    assert drift(ours, reference, build()[0]) < 1e-5
+
+
+def test_a_loss_with_an_optimizer_of_its_own_steps_it_once_a_batch():
+    def factory():
+        seed(3)
+        probe = nn.Linear(4, 2048)
+        inner = torch.optim.Adam(probe.parameters(), 0.1)
+
+        def loss(model, batch):
+            inner.zero_grad()
+            probe(batch[1]).square().mean().backward()
+            inner.step()
+            return shifted(model, batch, probe.bias.detach()[:4])
+
+        return loss, probe.weight.tolist
+
+    model, batches = tower(1), regression()
+    reference, expected = plainly(factory, model, batches)
+    loss, kept = factory()
+    assert drift(fitted(loss, model, batches)[0], reference, model) < 1e-5
+    assert kept() == expected
+
+
+def test_lazy_layers_get_their_shapes_without_a_trace():
+    loss, kept = LOSSES["counter_in_a_cell"]()
+    with_loss(loss)(nn.Sequential(nn.LazyLinear(4)), quiet=True).fit(regression())
+    assert kept() == 4 * 64
+
+
+ITERATORS = {
+    "a count": lambda: map(float, itertools.count()),
+    "a generator": lambda: (torch.full((4,), float(number)) for number in range(99)),
+    "a shuffled loader": lambda: iter(DataLoader(torch.arange(396.0).view(99, 4) / 99, shuffle=True)),
+}
+
+
+@pytest.mark.parametrize("kind", ITERATORS)
+def test_what_trials_draw_from_an_iterator_is_handed_out_again(kind):
+    def factory():
+        seed(2)
+        holder = {"extra": (source := ITERATORS[kind]())}
+        return (
+            lambda model, batch: shifted(model, batch, next(holder["extra"]) + torch.rand(())),
+            lambda: holder["extra"] is source,
+        )
+
+    model, batches = tower(), regression(128)
+    reference, _ = plainly(factory, model, batches)
+    budget = int(0.6 * plain_peak(model, batches, loss=factory()[0]))
+    loss, is_back = factory()
+    with pytest.warns(UserWarning, match="draws from .*extra.*cannot be wound back"):
+        ours, result = fitted(loss, model, batches, budget)
+    assert drift(ours, reference, model) < 1e-5
+    assert is_back()
+    assert "microbatch" not in str(result.plan.strategies)
+
+
+def test_state_that_the_walk_cannot_find_is_named_before_training_and_never_run_twice(tmp_path):
+    (log := tmp_path / "calls").write_text("")
+
+    def loss(model, batch):
+        log.write_text(log.read_text() + "x")
+        return shifted(model, batch, len(log.read_text()) / 10)
+
+    class Counts(with_loss(loss)):
+        def on_step_end(self):
+            calls.append(len(log.read_text()))
+            said.append(len(caught))
+
+    model, batches, calls, said = tower(), regression(128), [], []
+    budget = int(0.6 * plain_peak(model, batches, loss=loss))
+    with pytest.warns(UserWarning, match="hidden state") as caught:
+        Counts(model, budget, optimizer=sgd, clip_norm=1.0, fidelity="exact", quiet=True).fit(batches)
+    assert said == [1] * 4
+    assert [after - before for before, after in itertools.pairwise(calls)] == [1, 1, 1]
+    with pytest.raises(ValueError, match="cannot be put back"), pytest.warns(UserWarning, match="hidden state"):
+        with_loss(loss)(model, strategies=["microbatch"]).fit(batches)
+
+
+def test_dropout_and_statistics_are_no_hidden_state():
+    model = tower(block=lambda width: Residual(width, nn.Sequential(nn.Dropout(0.2), nn.BatchNorm1d(4 * width))))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        compare(model, regression(), share=0.6)
