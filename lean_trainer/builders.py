@@ -2,11 +2,11 @@
 
 A data builder that has more to give than one loader returns a mapping: `train`, `validation` if there is any, the
 `processor` that belongs with the trained model, and a classifier's `classes`. Its `validation` argument is the
-fraction to hold out, or the path of other data.
+fraction to hold out, or the path of other data. `keep_labels` names the labels that are classes although they look like
+something else, such as a missing value, or is True for all.
 """
 
 import contextlib
-import operator
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -17,11 +17,13 @@ from torch.utils.data import DataLoader
 
 from lean_trainer._recipes import batches as _batches
 from lean_trainer._recipes import byte_model as _bytes
+from lean_trainer._recipes import image_folders as _folders
 from lean_trainer._recipes import images as _images
+from lean_trainer._recipes import labels as _labels
 from lean_trainer._recipes import pretrained as _pretrained
 from lean_trainer._recipes import texts as _texts
 from lean_trainer._recipes.errors import BadArgument as _BadArgument
-from lean_trainer._recipes.tables import read_data as _read_data
+from lean_trainer._recipes.files import read_data as _read_data
 
 __all__ = [
     "byte_data",
@@ -36,9 +38,9 @@ __all__ = [
 
 _Path = str | os.PathLike[str]
 _Validation = float | _Path | None
+_Labels = bool | str | Sequence[str]
 _Options = Mapping[str, Any] | None
 _HEAD_WIDTH, _USUAL_LENGTH = 32, 512
-_label = operator.itemgetter(1)
 
 
 def byte_lm(*, width: int = 64, depth: int = 4, length: int = 96) -> nn.Module:
@@ -114,11 +116,23 @@ def table_data(
     batch_size: int = 16,
     validation: _Validation = None,
     encoding: str | None = None,
+    keep_labels: _Labels = False,
 ) -> dict[str, Any]:
     """Texts and their classes from CSV or JSON Lines. A text is cut after `length` tokens."""
     _at_least(1, batch_size=batch_size)
-    found = _read(path, validation, lambda file: _texts.read_labelled(file, text_column, label_column, encoding))
-    train, held, classes = _classified(path, validation, *found)
+    kept = _labels.Kept.of(keep_labels)
+    with _about("path"):
+        samples = _texts.read_labelled(file := _path(path), text_column, label_column, encoding, kept)
+        classes = _labels.classes_of(file, (label for _, label in samples), kept)
+        train = _labels.numbered(file, samples, classes)
+    with _about("validation"):
+        if isinstance(validation, int | float | None):
+            train, held = _batches.held_out(train, validation)
+        else:
+            samples = _texts.read_labelled(
+                file := _path(validation), text_column, label_column, encoding, kept, classes
+            )
+            held = _labels.numbered(file, samples, classes)
     processor = _pretrained.load_tokenizer(tokenizer)
     if processor.pad_token is None:
         processor.pad_token = processor.eos_token
@@ -140,6 +154,7 @@ def image_data(
     validation: _Validation = None,
     transform: Callable[[Any], Any] | None = None,
     workers: int = 0,
+    keep_labels: _Labels = False,
 ) -> dict[str, Any]:
     """A folder with a subfolder of images for each class, or with such a `train` and `validation`.
 
@@ -147,12 +162,15 @@ def image_data(
     """
     _at_least(1, batch_size=batch_size)
     _at_least(0, workers=workers)
+    _images.pillow()
+    given = None if isinstance(validation, int | float | None) else _path(validation)
     with _about("path"):
-        path, beside = _images.splits_of(_path(path))
-    validation = beside if beside and isinstance(validation, int | float | None) else validation
-    train, held, classes = _classified(path, validation, *_read(path, validation, _images.list_images))
+        train, held, classes = _folders.read_folder(_path(path), given, _labels.Kept.of(keep_labels))
+        ranges = _images.check_images([file for file, _ in (*train, *held)])
+    if isinstance(validation, int | float | None) and not held:
+        train, held = _batches.held_out(train, validation)
     prepare = _pretrained.load("AutoImageProcessor", processor, "processor", "images")
-    collate, plain = _images.ImageBatches(prepare, transform), _images.ImageBatches(prepare)
+    collate, plain = _images.ImageBatches(prepare, ranges, transform), _images.ImageBatches(prepare, ranges)
     found = _batches.loaders(train, held, batch_size, collate, validation_collate=plain, workers=workers)
     return found | {"processor": prepare, "classes": classes}
 
@@ -181,18 +199,6 @@ def _read(path: _Path, validation: _Validation, read: Callable[[Path], list[Any]
         samples = read(_path(path))
     with _about("validation"):
         return samples, [] if isinstance(validation, int | float | None) else read(_path(validation))
-
-
-def _classified(
-    path: _Path, validation: _Validation, samples: list[Any], held: list[Any]
-) -> tuple[list[Any], list[Any], list[str]]:
-    with _about("path"):
-        classes = _texts.classes_of(_path(path), map(_label, samples))
-        train = _texts.numbered(_path(path), samples, classes)
-    if isinstance(validation, int | float | None):
-        return *_batches.held_out(train, validation), classes
-    with _about("validation"):
-        return train, _texts.numbered(_path(validation), held, classes), classes
 
 
 def _length(length: int | None, tokenizer: Any) -> int:

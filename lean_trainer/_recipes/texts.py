@@ -1,101 +1,115 @@
 """Documents, and labelled texts, from a user's file."""
 
-import re
-import unicodedata
+import itertools
+import math
 import warnings
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from lean_trainer._recipes.errors import BadArgument, shown, suggestion
-from lean_trainer._recipes.tables import CSV_SUFFIXES, JSON_SUFFIXES, read_data, read_rows
-
-_NO_LABEL = ("", "nan", "null", "n/a", "#n/a")
-#: Beyond these, labels that hardly repeat are more likely scores, or the rows' numbers.
-_FEW_CLASSES = 10
+from lean_trainer._recipes.csv_rows import quote_remedy
+from lean_trainer._recipes.errors import BadArgument, shown
+from lean_trainer._recipes.files import read_data
+from lean_trainer._recipes.label_checks import check_classes, check_last_document, check_last_row
+from lean_trainer._recipes.labels import Kept, numbers_of, tidy, unknown_class
+from lean_trainer._recipes.rows import Table
+from lean_trainer._recipes.tables import CSV_SUFFIXES, JSON_SUFFIXES, read_table
 
 
 def read_documents(path: Path, fields: Sequence[str], encoding: str | None = None) -> list[str]:
     """One for each record of a table, with its fields on a line each. Any other file is one document."""
     if path.suffix.lower() not in (*JSON_SUFFIXES, *CSV_SUFFIXES):
         return [read_data(path, encoding).lstrip("\n").rstrip()]
-    rows = read_rows(path, [("field", field) for field in fields], encoding)
-    texts = ["\n".join(filter(None, (_text(path, place, value) for value in values))) for place, values in rows]
-    _note_empty(path, [place for (place, _), text in zip(rows, texts, strict=True) if not text.strip()], len(rows))
-    return [text for text in texts if text.strip()]
+    if not fields:
+        raise BadArgument("No field is named. Name the one that has the texts.", "field")
+    table = read_table(path, [("field", field) for field in fields], encoding)
+    _refuse_overlong(table, table.overlong)
+    parts = [_texts(table, number) for number in range(len(fields))]
+    texts = parts[0] if len(parts) == 1 else ["\n".join(filter(None, row)) for row in zip(*parts, strict=True)]
+    if texts[-1]:
+        check_last_document(table)
+    _note_empty(table, texts)
+    return list(filter(None, texts))
 
 
-def read_labelled(path: Path, text: str, label: str, encoding: str | None = None) -> list[tuple[str, str]]:
-    rows = read_rows(path, [("text_column", text), ("label_column", label)], encoding)
-    samples, empty = [], []
-    for place, (words, mark) in rows:
-        name = "" if isinstance(mark, list | dict) or mark is None else _tidy(str(mark))
-        if not _text(path, place, words).strip():
-            empty.append(place)
-        elif name.lower() in _NO_LABEL:
-            raise BadArgument(f"{path}, {place} has {shown(mark)} in {label!r}. Give it one label, or remove the row.")
-        else:
-            samples.append((_text(path, place, words), name))
-    _note_empty(path, empty, len(rows))
-    return samples
+def read_labelled(
+    path: Path,
+    text: str,
+    label: str,
+    encoding: str | None = None,
+    kept: Kept | None = None,
+    classes: Sequence[str] | None = None,
+) -> list[tuple[str, str]]:
+    """With the `classes` of the training data, every label must be one of them."""
+    table, kept = read_table(path, [("text_column", text), ("label_column", label)], encoding), kept or Kept()
+    texts = _texts(table, 0)
+    labels = _labels(table, texts, label)
+    _refuse_overlong(table, _misread(table, labels))
+    check_last_row(table, labels[-1], kept)
+    if classes is None:
+        check_classes(table, labels, kept)
+    else:
+        for name, number in numbers_of(classes, filter(None, labels)).items():
+            if number is None:
+                raise unknown_class(table.place(labels.index(name)), name, classes)
+    _note_empty(table, texts)
+    table.rows.clear()  # The samples take their memory.
+    return list(zip(filter(None, texts), filter(None, labels), strict=True))
 
 
-def _text(path: Path, place: str, value: Any) -> str:
+def _texts(table: Table, column: int) -> list[str]:
+    """A blank one is empty."""
+    if table.delimiter:
+        return list(map(str.strip, table.column(column)))
+    return [_json_text(table, row, value) for row, value in enumerate(table.column(column))]
+
+
+def _json_text(table: Table, row: int, value: Any) -> str:
+    if isinstance(value, str):
+        # JSON can hold half of a character, which a tokenizer refuses.
+        return "" if value.isspace() else value if value.isascii() else value.encode("utf-8", "replace").decode()
     if isinstance(value, list | dict):
-        raise BadArgument(f"{path}, {place} has {shown(value)} for a text. Name a field with a string in it.")
-    # JSON can hold half of a character, which a tokenizer refuses.
-    return "" if value is None else str(value).encode("utf-8", "replace").decode()
+        raise BadArgument(f"{table.place(row)} has {shown(value)} for a text. Name a field with a string in it.")
+    return "" if value is None or (isinstance(value, float) and math.isnan(value)) else str(value)
 
 
-def _note_empty(path: Path, places: list[str], rows: int) -> None:
-    if len(places) == rows:
-        raise BadArgument(f"Every text in {path} is empty. Name the column or field that has them.")
-    if places:
-        warnings.warn(
-            f"{path}: left out {len(places)} of {rows} rows that have no text, first {places[0]}.", stacklevel=3
-        )
+def _labels(table: Table, texts: Sequence[str], column: str) -> list[str | None]:
+    """None for a row without a text."""
+    written = values = table.column(1)
+    if not table.delimiter:
+        written = ["" if value is None or isinstance(value, list | dict) else str(value) for value in values]
+    names = {each: tidy(each.encode("utf-8", "replace").decode()) for each in set(written)}
+    labels = [names[each] if text else None for text, each in zip(texts, written, strict=True)]
+    if "" in labels:
+        place, value = table.place(row := labels.index("")), shown(values[row])
+        raise BadArgument(f"{place} has {value} in {column!r}. Give it one label, or remove the row.")
+    return labels
 
 
-def _tidy(label: str) -> str:
-    """A spreadsheet or a data frame may write the class 1 as 1.0."""
-    label = " ".join(unicodedata.normalize("NFC", label).split())
-    return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", label)
+def _misread(table: Table, labels: Sequence[str | None]) -> Iterable[int]:
+    """A label after the text, with a class in its place and none to its right, shows that nothing before it moved."""
+    text, label = table.indices
+    if not table.overlong or label < text:
+        return table.overlong
+    overlong = set(table.overlong)
+    classes = {name for row, name in enumerate(labels) if row not in overlong}
+    return (row for row in table.overlong if labels[row] not in classes or tidy(table.rows[row][label + 1]) in classes)
 
 
-def _gist(label: str) -> str:
-    return unicodedata.normalize("NFKC", label).casefold().removesuffix(".")
-
-
-def _in_order(names: Iterable[str]) -> list[str]:
-    """Numbers by their value, so that the class 10 is the eleventh."""
-    return sorted(names, key=lambda n: (0, int(n), n) if re.fullmatch("-?[0-9]{1,18}", n) else (1, 0, n.casefold()))
-
-
-def classes_of(path: Path, labels: Iterable[str]) -> list[str]:
-    """Labels that differ only in case, width or a full stop are one class, under its commonest spelling."""
-    spellings: dict[str, str] = {}
-    counts = Counter(labels)
-    if len(counts) > max(_FEW_CLASSES, counts.total() / 2):
-        warnings.warn(
-            f"{path} has {len(counts)} classes for {counts.total()} samples. Check that these are its labels: "
-            f"{shown(list(counts))}",
-            stacklevel=3,
-        )
-    for label, _ in counts.most_common():
-        if (usual := spellings.setdefault(_gist(label), label)) != label:
-            warnings.warn(f"{path}: the label {label!r} is taken to be {usual!r}.", stacklevel=3)
-    if len(spellings) < 2:
+def _refuse_overlong(table: Table, rows: Iterable[int]) -> None:
+    for row in itertools.islice(rows, 1):
         raise BadArgument(
-            f"{path} has only the class {shown(*spellings.values())}. Add rows of another, or name another column."
+            f"{table.place(row)} has {len(table.rows[row])} columns, which is more than the header and other rows. "
+            f"{quote_remedy(table)} If there is none, remove the {table.delimiter!r} at the end of the row."
         )
-    return _in_order(spellings.values())
 
 
-def numbered(path: Path, samples: Sequence[tuple[Any, str]], classes: Sequence[str]) -> list[tuple[Any, int]]:
-    numbers = {_gist(name): index for index, name in enumerate(classes)}
-    for _, label in samples:
-        if _gist(label) not in numbers:
-            problem = f"{path} has the class {shown(label)}, which the training data lack."
-            raise BadArgument(f"{problem} {suggestion(label, classes)}")
-    return [(sample, numbers[_gist(label)]) for sample, label in samples]
+def _note_empty(table: Table, texts: list[str]) -> None:
+    empty = texts.count("")
+    if empty == len(texts):
+        raise BadArgument(f"Every text in {table.path} is empty. Name the column or field that has them.")
+    if empty:
+        first = table.lines[texts.index("")]
+        warnings.warn(
+            f"{table.path}: left out {empty} of {len(texts)} rows that have no text, first line {first}.", stacklevel=3
+        )
