@@ -277,3 +277,7 @@ def test_documents(tmp_path):
     (tmp_path / "a.jsonl").write_text(JSON_LINES, encoding="utf-8")
     assert texts.read_documents(tmp_path / "a.txt", ["text"]) == ["One\n\n  café"]
     assert texts.read_documents(tmp_path / "a.jsonl", ["text", "label"]) == ["\n".join(row) for row in ROWS]
+
+
+def test_a_quoted_value_with_tabs_and_line_ends_is_one_value(read):
+    assert read("a.tsv", 'text\tlabel\n"a\tb\nc\td"\tgood\n') == [("a\tb\nc\td", "good")]

@@ -43,7 +43,7 @@ def _read(file: TextFile, columns: Sequence[Column]) -> Table:
     read = functools.partial(_rows, file, header, [index_of(place, "column", each, header.names) for each in columns])
     if header.delimiter == "\t":
         tabs = len(header.names) - 1
-        header.has_a_row_a_line = all(line.count("\t") >= tabs or not line.strip() for line in _below(file, header))
+        header.has_a_row_a_line = all(line.count("\t") == tabs or not line.strip() for line in _below(file, header))
     try:
         return read(_below(file, header))
     except _Misquoted:
