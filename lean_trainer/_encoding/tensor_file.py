@@ -1,7 +1,7 @@
 """Safetensors files, written and read a slice at a time.
 
-The safetensors package wants every tensor whole and on the host before it writes the first, and maps the whole
-file to read one. Neither fits beside a model that fills its budget.
+The safetensors package reads them. Its writer wants every tensor whole and on the host before it writes the first,
+which does not fit beside a model that fills its budget.
 """
 
 import json
@@ -15,17 +15,22 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import torch
+from safetensors import safe_open
 from torch import Tensor
 
+from lean_trainer import _torch
 from lean_trainer._optim import values
 
 _CODES = {
     torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16",
     torch.float8_e4m3fn: "F8_E4M3", torch.float8_e5m2: "F8_E5M2", torch.complex64: "C64", torch.bool: "BOOL",
+    torch.float8_e4m3fnuz: "F8_E4M3FNUZ", torch.float8_e5m2fnuz: "F8_E5M2FNUZ", torch.float8_e8m0fnu: "F8_E8M0",
     torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8",
     torch.uint64: "U64", torch.uint32: "U32", torch.uint16: "U16", torch.uint8: "U8",
 }  # fmt: skip
-_CHUNK, _WORTH_A_THREAD = 1 << 22, 1 << 20
+#: The format lacks these. Each element is stored as a row of another type.
+_STAND_INS = {torch.complex128: torch.float64, torch.complex32: torch.float16, torch.float4_e2m1fn_x2: torch.uint8}
+_CHUNK, _WORTH_A_THREAD, _MOST_MAPPED = 1 << 22, 1 << 20, 1 << 24
 
 
 @dataclass(frozen=True)
@@ -46,8 +51,13 @@ class Source:
         return math.prod(self.shape) * self.dtype.itemsize
 
 
+def is_native(dtype: torch.dtype) -> bool:
+    """Whether any reader of the format gets the tensor back as it was."""
+    return dtype in _CODES
+
+
 def can_store(dtype: torch.dtype) -> bool:
-    return dtype in _CODES or dtype is torch.complex128
+    return dtype in _CODES or dtype in _STAND_INS
 
 
 def _bytes_of(tensor: Tensor) -> Any:
@@ -75,15 +85,17 @@ def checksum_of(path: Path) -> int:
     return checksum
 
 
-def write_tensors(path: Path, sources: Mapping[str, Source]) -> dict[str, int]:
+def write_tensors(
+    path: Path, sources: Mapping[str, Source], metadata: Mapping[str, str] | None = None
+) -> dict[str, int]:
     order = sorted(sources, key=lambda name: -sources[name].dtype.itemsize)  # That aligns each to its own size.
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    header: dict[str, Any] = {"__metadata__": {**(metadata or {}), "format": "pt"}}
     offset = 0
     for name in order:
         source = sources[name]
-        pairs = source.dtype is torch.complex128  # The format lacks it.
-        code, shape = ("F64", [*source.shape, 2]) if pairs else (_CODES[source.dtype], source.shape)
-        header[name] = {"dtype": code, "shape": shape, "data_offsets": [offset, offset + source.nbytes]}
+        stored = _STAND_INS.get(source.dtype, source.dtype)
+        shape = source.shape if stored is source.dtype else (*source.shape, source.dtype.itemsize // stored.itemsize)
+        header[name] = {"dtype": _CODES[stored], "shape": shape, "data_offsets": [offset, offset + source.nbytes]}
         offset += source.nbytes
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
@@ -99,24 +111,37 @@ def write_tensors(path: Path, sources: Mapping[str, Source]) -> dict[str, int]:
 
 
 class TensorFile:
+    """Gives copies on the host, which share nothing with the file."""
+
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
-        length = int.from_bytes(file.read(8), "little")
-        self._header, self._start = json.loads(file.read(length)), 8 + length
+        self._map()
 
-    def nbytes(self, name: str) -> int:
-        start, end = self._header[name]["data_offsets"]
-        return int(end - start)
+    def _map(self) -> None:
+        self._touched = 0
+        with _torch.unobserved(), torch.device("cpu"):
+            try:
+                self._reader = safe_open(self._file.name, "pt")
+            except RuntimeError:  # Linux will not map more than the host's memory. This reads whole tensors instead.
+                self._reader = safe_open(self._file.name, "pt", backend="pread")
+
+    def _is_in_place(self) -> bool:
+        name = self._file.name
+        return os.path.exists(name) and os.path.samestat(os.stat(name), os.fstat(self._file.fileno()))
 
     def read(self, name: str, dtype: torch.dtype, shape: Iterable[int], rows: slice | None = None) -> Tensor:
-        sizes, offset = list(shape), self._header[name]["data_offsets"][0]
-        if math.prod(sizes) * dtype.itemsize != self.nbytes(name):
-            raise ValueError(f"The checkpoint's {name!r} does not have the size that it states.")
+        if self._touched > _MOST_MAPPED and self._is_in_place():
+            self._map()  # Pages that have been read stay in memory for as long as their mapping does.
+        sizes, stored = list(shape), self._reader.get_slice(name)
+        if stored.get_shape()[: len(sizes)] != sizes or stored.get_dtype() != _CODES[_STAND_INS.get(dtype, dtype)]:
+            raise ValueError(f"The checkpoint's {name!r} does not have the shape and the type that it states.")
         if rows is not None:
-            offset += rows.start * self.nbytes(name) // sizes[0]
-            sizes[0] = min(rows.stop, sizes[0]) - rows.start
-        tensor = torch.empty(sizes, dtype=dtype)
-        self._file.seek(self._start + offset)
+            rows = slice(rows.start, min(rows.stop, sizes[0]))
+            sizes[0] = rows.stop - rows.start
+        tensor = torch.empty(sizes, dtype=dtype, device="cpu")
         if tensor.numel():
-            self._file.readinto(_bytes_of(tensor))  # type: ignore[attr-defined]
+            with _torch.unobserved(), torch.device("cpu"):  # A meter would count the whole file for a view of it.
+                part = self._reader.get_tensor(name) if rows is None else stored[rows]
+                tensor.view(-1).view(torch.uint8).copy_(part.reshape(-1).view(torch.uint8))
+        self._touched += tensor.nbytes
         return tensor
