@@ -14,7 +14,7 @@ import peft
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, load_model
 from support import Language, assert_same_bits, classes, seed, tokens, tower
 from torch import nn
 
@@ -228,7 +228,7 @@ def test_save_writes_the_weights_as_they_arrived(tmp_path, each_device, in_a_hoo
     if not in_a_hook:
         trainer.save(tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["model.safetensors"]
-    (loaded := Language()).load_state_dict(load_file(tmp_path / "model.safetensors"))
+    load_model(loaded := Language(), tmp_path / "model.safetensors")
     assert_same_bits(loaded, model)
     assert torch.cuda.is_available() or torch.equal(model.head.weight, reference.head.weight)
 

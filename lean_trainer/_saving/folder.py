@@ -114,10 +114,14 @@ def manifest_of(checkpoint: Path) -> dict[str, Any]:
         return {}
 
 
+def next_earlier(folder: Path) -> Path:
+    """A subfolder, not yet made, for what an earlier run has left."""
+    return next(path for n in itertools.count(1) if not (path := folder / f"earlier-{n}").exists())
+
+
 def _set_aside(folder: Path, paths: list[Path]) -> None:
     if paths:
-        aside = next(path for n in itertools.count(1) if not (path := folder / f"earlier-{n}").exists())
-        aside.mkdir()
+        (aside := next_earlier(folder)).mkdir()
         for path in paths:
             path.rename(aside / path.name)
         warnings.warn(
