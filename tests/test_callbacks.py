@@ -3,6 +3,8 @@
 import copy
 import json
 import math
+import posixpath
+import re
 import sys
 from importlib.machinery import ModuleSpec
 from types import SimpleNamespace
@@ -167,17 +169,102 @@ def test_tensorboard_reads_the_events(tmp_path):
     assert events.Scalars("val_loss")[0].value == pytest.approx(trainer.state.metrics["val_loss"])
 
 
-def test_a_resumed_run_goes_on_in_its_wandb_run(tmp_path, monkeypatch):
-    calls = []
+class WandB:
+    """The module and its one run. As W&B does, it drops a row below its step, and resumes after its last row."""
 
-    def init(**options):
-        calls.append(options.get("id"))
-        return SimpleNamespace(id="abc", log=lambda _, step: calls.append(step), finish=lambda: calls.append("end"))
+    __spec__, id = ModuleSpec("wandb", None), "abc"
 
-    monkeypatch.setitem(sys.modules, "wandb", SimpleNamespace(init=init, run=None, __spec__=ModuleSpec("wandb", None)))
-    for options in ({"steps": 2}, {"steps": 3, "resume": tmp_path}):
-        Trainer(tower(1), callbacks=[LogToTracker("wandb"), SaveCheckpoints(tmp_path)]).fit(classes(4), **options)
-    assert calls == [None, 1, 2, "end", "abc", 3, "end"]
+    def __init__(self):
+        self.run, self.step, self.rows, self.axes, self.ids = None, 0, {}, {}, []
+
+    def init(self, **options):
+        self.ids.append(options.get("id"))
+        self.run, self.step = self, max(self.rows, default=-1) + 1
+        return self
+
+    def log(self, values, step=None):
+        if step is None or step >= self.step:
+            self.rows.setdefault(self.step if step is None else step, {}).update(values)
+            self.step = self.step + 1 if step is None else step
+
+    def define_metric(self, name, step_metric):
+        self.axes[name] = step_metric
+
+    def finish(self, exit_code=0):
+        self.run = None
+
+    def chart(self, name):
+        return [
+            (row[self.axes[name]] if name in self.axes else at, row[name])
+            for at, row in self.rows.items()
+            if name in row
+        ]
+
+
+@pytest.fixture
+def wandb(monkeypatch):
+    monkeypatch.setitem(sys.modules, "wandb", module := WandB())
+    return module
+
+
+def test_steps_that_a_resumed_run_does_again_reach_its_wandb_run(tmp_path, wandb):
+    class Crash(Callback):
+        def on_step_end(self, trainer):
+            if trainer.state.step == 5:
+                raise ZeroDivisionError
+
+    def fit(*callbacks, **options):
+        trainer = Trainer(tower(1), callbacks=[LogToTracker("wandb"), SaveCheckpoints(tmp_path, 3), *callbacks])
+        return trainer.fit(classes(4), classes(4), epochs=2, **options)
+
+    with pytest.raises(ZeroDivisionError):
+        fit(Crash())
+    assert (list(wandb.rows), wandb.axes) == ([1, 2, 3, 4, 5], {})
+    result = fit(resume=tmp_path)
+    assert (wandb.ids, wandb.run) == ([None, "abc"], None)
+    assert wandb.chart("loss")[5:] == list(zip([4, 5, 6], result.losses, strict=True))
+    assert [step for step, _ in wandb.chart("val_loss")] == [3, 6]
+
+
+def test_nothing_is_dropped_from_a_wandb_run_that_others_log_to(wandb):
+    class Own(Callback):
+        def on_step_end(self, trainer):
+            for name in ("one", "two"):
+                wandb.log({name: 1})
+
+    wandb.init()
+    results = [
+        Trainer(tower(1), callbacks=[LogToTracker("wandb"), *more]).fit(classes(4), classes(4))
+        for more in ([], [Own()])
+    ]
+    assert wandb.chart("loss") == [pair for result in results for pair in enumerate(result.losses, 1)]
+    assert [step for step, _ in wandb.chart("val_loss")] == [3, 3]
+    assert wandb.run is wandb and "one" not in wandb.axes
+
+
+def test_every_metric_gets_a_name_of_its_own_that_mlflow_takes(monkeypatch):
+    names = ["acc@1", "acc_at_1", "f1 (macro)", "f1 [macro]", "top/5", "/a//b/", "../up", "", "x" * 300, "précision"]
+    names += ["loss/aux"]
+    logged = {}
+
+    def log_metrics(metrics, step):
+        for name in metrics:
+            assert re.fullmatch(r"[/\w.\- :]{1,250}", name) and not name.startswith(("..", "/"))
+            assert posixpath.normpath(name) == name != "."
+        logged.update(metrics)
+        assert not logged.keys() & map(posixpath.dirname, logged)
+
+    class Named(Trainer):
+        def compute_loss(self, batch):
+            late = {name: 100.0 + index for index, name in enumerate(names)} if self.state.step else {}
+            return {"loss": super().compute_loss(batch), **late}
+
+    run = SimpleNamespace(info=SimpleNamespace(run_id="abc"))
+    module = SimpleNamespace(active_run=lambda: run, log_metrics=log_metrics, __spec__=ModuleSpec("mlflow", None))
+    monkeypatch.setitem(sys.modules, "mlflow", module)
+    Named(tower(1), callbacks=[LogToTracker("mlflow")]).fit(classes(4), classes(4))
+    assert [list(logged.values()).count(100.0 + index) for index in range(len(names))] == [2] * len(names)
+    assert [logged[name] for name in ("acc_at_1", "top/5", "val_précision")] == [101, 104, 109]
 
 
 def test_a_tracker_that_is_not_installed_is_named(monkeypatch):

@@ -4,9 +4,11 @@ import importlib.util
 import json
 import math
 import os
+import re
 import time
+import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
     from lean_trainer._run import Run
 
 _TRACKERS = {"tensorboard": "TensorBoardTracker", "wandb": "WandBTracker", "mlflow": "MLflowTracker"}
+_WANDB_AXIS, _LONGEST_MLFLOW_NAME = "trainer/step", 250
 
 
 class _Logger(Callback, ABC):
@@ -76,11 +79,15 @@ class LogJSONLines(_Logger):
         self._leads = True
 
     def state_dict(self) -> dict[str, Any]:
-        return {"path": str(self.path), "bytes": self.path.stat().st_size if self.path.is_file() else 0}
+        return {"path": self._path_checksum(), "bytes": self.path.stat().st_size if self.path.is_file() else 0}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if self._leads and state["path"] == str(self.path) and self.path.is_file():
+        if self._leads and state["path"] in (self._path_checksum(), str(self.path)) and self.path.is_file():
             os.truncate(self.path, min(state["bytes"], self.path.stat().st_size))
+
+    def _path_checksum(self) -> int:
+        """The path may come from the environment, which a checkpoint must not show."""
+        return zlib.crc32(os.fsencode(self.path.resolve()))
 
     @contextmanager
     def _serving(self, run: "Run") -> Iterator[None]:
@@ -104,6 +111,62 @@ class LogJSONLines(_Logger):
             raise OSError(
                 error.errno, f"Cannot write the log {self.path}: {error.strerror}. Mend that, or choose another path."
             ) from error
+
+
+class _WandBRows:
+    """W&B drops a row below the step that its run has reached, as after a resume or a `wandb.log` of the user's.
+
+    Such rows go to later steps of W&B's, and their charts get the trainer's step for an axis.
+    """
+
+    def __init__(self, tracker: Any, *, borrowed: bool) -> None:
+        self._tracker, self._lead = tracker, 0
+        self._charted: set[str] = set()
+        self._last_of_others = self._reached() if borrowed else None
+
+    def _reached(self) -> int:
+        try:
+            return int(self._tracker.tracker.step)
+        except Exception:  # A run that processes share has no step to ask for, and drops nothing.
+            return 0
+
+    def __call__(self, figures: dict[str, float], step: int) -> None:
+        lowest = max(self._reached(), self._last_of_others + 1 if self._last_of_others else 0)
+        self._lead = max(self._lead, lowest - step)
+        for name in sorted(figures.keys() - self._charted) if self._lead else ():
+            if name and "*" not in name:  # It would be taken for a pattern, or refused.
+                self._tracker.tracker.define_metric(name, step_metric=_WANDB_AXIS)
+            self._charted.add(name)
+        self._tracker.log(figures | {_WANDB_AXIS: step}, step=step + self._lead)
+
+
+class _MLflowRows:
+    """MLflow raises on a name that could not be a file's path, and a metric may first appear late in a run."""
+
+    def __init__(self, tracker: Any) -> None:
+        self._tracker = tracker
+        self._names: dict[str, str] = {}
+
+    def __call__(self, figures: dict[str, float], step: int) -> None:
+        new = {name: _for_mlflow(name) for name in figures if name not in self._names}
+        for name in sorted(new, key=lambda name: (new[name] != name, name)):
+            legal = new[name]
+            if self._clashes(legal):
+                legal = legal.replace("/", "_")
+            if self._clashes(legal) or len(legal) > _LONGEST_MLFLOW_NAME:
+                legal = f"{legal[: _LONGEST_MLFLOW_NAME - 9]}_{zlib.crc32(name.encode()):08x}"
+            self._names[name] = legal
+        self._tracker.log({self._names[name]: value for name, value in figures.items()}, step=step)
+
+    def _clashes(self, name: str) -> bool:
+        """A store of files cannot have both "loss" and "loss/aux"."""
+        return any(f"{name}/".startswith(f"{own}/") or own.startswith(f"{name}/") for own in self._names.values())
+
+
+def _for_mlflow(name: str) -> str:
+    forbidden = r"[^\w.\-/ ]|[. ](?=/|$)" if os.name == "nt" else r"[^\w.\-/ :]"
+    parts = re.sub(forbidden, "_", name.replace("@", "_at_")).split("/")
+    return "/".join(re.sub(r"^\.\.|^\.?$", "_", part) for part in parts)
 
 
 class LogToTracker(_Logger):
@@ -133,6 +196,7 @@ class LogToTracker(_Logger):
         self.name, self.project, self.options = tracker, project, options
         self.folder = _checks.as_path("LogToTracker's folder", folder)
         self._tracker: Any = None
+        self._log: Callable[[dict[str, float], int], None]
         self._run_id: str | None = None
         self._job_name: str | None = None
         self._borrowed = False
@@ -172,9 +236,10 @@ class LogToTracker(_Logger):
             self._open(run)
 
     def _write(self, run: "Run", figures: dict[str, float]) -> None:
-        self._open(run).log(figures, step=run.job.state.step)
+        self._open(run)
+        self._log(figures, run.job.state.step)
 
-    def _open(self, run: "Run") -> Any:
+    def _open(self, run: "Run") -> None:
         if self._tracker is None:
             from accelerate import (
                 PartialState,
@@ -195,7 +260,10 @@ class LogToTracker(_Logger):
                 tracker,
                 getattr(own, "id", None) or getattr(getattr(own, "info", None), "run_id", None),
             )
-        return self._tracker
+            if self.name == "wandb":
+                self._log = _WandBRows(tracker, borrowed=self._borrowed)
+            else:
+                self._log = _MLflowRows(tracker) if self.name == "mlflow" else tracker.log
 
     def _adopt_open_run(self, tracker: Any) -> bool:
         if self.name == "wandb":
