@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from lean_trainer._recipes import shipped
+from lean_trainer._recipes.environment import concealed
 from lean_trainer._recipes.errors import RecipeError, suggestion
 
 _PROGRAM = "lean-trainer"
@@ -95,7 +96,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if not _leads():  # Rank 0 usually has the same error. The launcher then ends this process before it repeats it.
             time.sleep(_GRACE_SECONDS)
         if getattr(arguments, "traceback", False):
-            traceback.print_exception(error.__cause__ or error)
+            calls = "".join(traceback.format_exception(error.__cause__ or error))
+            print(concealed(calls, error.variables), end="", file=sys.stderr)
         print(f"{_PROGRAM}: error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
@@ -149,10 +151,13 @@ def _launch(arguments: argparse.Namespace) -> None:
     from lean_trainer._recipes.layers import load
 
     usual = warnings.formatwarning
-    warnings.formatwarning = usual if arguments.traceback else _short_warning
+    form: Any = usual if arguments.traceback else _short_warning
+    variables: dict[str, str] = {}
+    warnings.formatwarning = lambda *details, **more: concealed(form(*details, **more), variables)
     try:
         with contextlib.nullcontext() if _leads() else warnings.catch_warnings(action="ignore"):
             recipe = load(arguments.recipe, arguments.overrides)
+            variables |= recipe.variables
             from lean_trainer._recipes.launch import Launch
 
             with blaming(recipe):

@@ -141,6 +141,12 @@ FAULTS = {
     "seed: -1": "line 8: seed: A seed is from 0",
     "# " + "x" * 100_000: "r.yaml is larger than the limit of 100 kB",
     "loss: " + "[" * 40_000: "line 8: .*limit of 20 levels",
+    "output: " + "${oc.env:A," * 2000 + "}" * 2000: "line 8: output: .*limit of 20 references",
+    "output: ${oc.env:A," + "[" * 9000 + "]" * 9000 + "}": "line 8: output: .*limit of 20 levels",
+    "output: |\n  ${oc.env:A," + "{a:" * 500 + "1" + "}" * 501: "line 8: output: .*limit of 20 levels",
+    "output: |\n  ${oc.env:A," + "[']'," * 900 + "1" + "]" * 900 + "}": "line 8: output: .*limit of 20 levels",
+    "loss:\n  a0: x"
+    + "".join(f"\n  a{n + 1}: {'${oc.env:A,' * 15}${{.a{n}}}{'}' * 15}" for n in range(15)): "limit of 20 levels",
     "loss: &a [*a]": "limit of 20 levels",
     "loss: &a {<<: *a}": "limit of 20 levels",
     doubling("&a0 x", "&a{n} [*a{m}, *a{m}]"): "limit of 5,000 values",

@@ -1,7 +1,7 @@
 """The errors of recipes and data files, and the wording that they share."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 #: The way to a value in a recipe.
 Key = tuple[str | int, ...]
@@ -12,6 +12,11 @@ _PACKAGES = {"PIL": "pillow"}
 
 class RecipeError(Exception):
     """Its text is all that the user needs: the place, the cause and the remedy."""
+
+    def __init__(self, message: str, variables: Mapping[str, str] | None = None) -> None:
+        super().__init__(message)
+        #: The environment variables whose values its traceback must not show.
+        self.variables = variables or {}
 
 
 class BadArgument(ValueError):

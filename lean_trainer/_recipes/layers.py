@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from lean_trainer._recipes import references, schema, shipped
+from lean_trainer._recipes import environment, references, schema, shipped
 from lean_trainer._recipes.document import DEEPEST, MOST_BYTES, TOO_DEEP, Document, Place, scalar
 from lean_trainer._recipes.errors import BadArgument, Key, RecipeError, dotted, shown
 from lean_trainer._recipes.files import read_text
@@ -110,13 +110,24 @@ def _add_override(recipe: Recipe, override: str) -> None:
     if last == "_target_" and _is_named(key[:-1]) and "_target_" not in parent:
         parent.pop("name", None)
     text = match[3].strip()
+    recipe.variables |= (pasted := environment.pasted_into(str(last), text))
     if text.startswith(("[", "{", '"', "'")):
         document = Document(text, f"{source}: {dotted(key)}", key, numbered=False)
         value, places = document.value, {k: Place(source, None, p.written) for k, p in document.places.items()}
     else:  # The shell has taken the quotes off a path with # or : in it.
         value, places = scalar(text), {key: Place(source, None, text)}
+    value = _with_references(text if text in pasted.values() else value, pasted)  # A secret may look like a number.
     parent[last] = _merged(parent[last] if isinstance(parent, list) else parent.get(last), value, key)
     recipe.places |= places
+
+
+def _with_references(value: Any, variables: dict[str, str]) -> Any:
+    """What `key=$NAME` would have been as `key=${oc.env:NAME}`."""
+    if isinstance(value, dict):
+        return {name: _with_references(child, variables) for name, child in value.items()}
+    if isinstance(value, list):
+        return [_with_references(child, variables) for child in value]
+    return environment.as_references(value, variables) if isinstance(value, str) else value
 
 
 def _parent(recipe: Recipe, key: tuple[Any, ...], source: str) -> Any:

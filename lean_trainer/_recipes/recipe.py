@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lean_trainer._recipes.document import Place
+from lean_trainer._recipes.environment import concealed
 from lean_trainer._recipes.errors import Key, RecipeError, dotted
 
 
@@ -13,8 +14,12 @@ class Recipe:
     source: str
     tree: dict[str, Any] = field(default_factory=dict)
     places: dict[Key, Place] = field(default_factory=dict)
-    #: The references that a saved recipe keeps in place of their values.
-    secrets: dict[Key, str] = field(default_factory=dict)
+    #: For each value that depends on the environment, the references that a saved recipe has in its place.
+    unresolved: dict[Key, str] = field(default_factory=dict)
+    #: The environment variables that it uses.
+    variables: dict[str, str] = field(default_factory=dict)
+    #: The top-level keys that have become lists since their references were resolved.
+    enlisted: set[str] = field(default_factory=set)
     #: For a value that is only a reference, the key that the user would mend.
     origins: dict[Key, Key] = field(default_factory=dict)
 
@@ -31,7 +36,7 @@ class Recipe:
         """Makes a top-level value the one item of a list."""
         self.tree[name] = [self.tree[name]]
         self.places |= {(name, 0, *key[1:]): place for key, place in self.places.items() if key[0:1] == (name,)}
-        self.secrets = {(name, 0, *key[1:]) if key[0] == name else key: text for key, text in self.secrets.items()}
+        self.enlisted.add(name)
 
     def _origin(self, key: Key) -> Key:
         return self._origin(self.origins[key]) if key in self.origins else key
@@ -47,7 +52,7 @@ class Recipe:
         return f"{next(known, self.source)}: {dotted(key)}" if key else self.source
 
     def error(self, key: Key, problem: str) -> RecipeError:
-        return RecipeError(f"{self.where(key)}: {problem}")
+        return RecipeError(f"{self.where(key)}: {concealed(problem, self.variables)}", self.variables)
 
 
 def children(value: Any) -> list[tuple[Any, Any]]:

@@ -43,7 +43,11 @@ _Dumper.add_representer(str, _Dumper.represent_text)
 
 def as_yaml(recipe: Recipe) -> str:
     saved = Recipe(recipe.source, escaped(recipe.tree))
-    for key, reference in recipe.secrets.items():
+    for name in (
+        recipe.enlisted if recipe.unresolved else ()
+    ):  # The references lead through the recipe as it was written.
+        saved.tree[name] = saved.tree[name][0]
+    for key, reference in recipe.unresolved.items():
         saved[key] = reference
     return _HEADER + yaml.dump(saved.tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
 

@@ -6,13 +6,15 @@ from typing import Any
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from lean_trainer._recipes import environment
 from lean_trainer._recipes.document import DEEPEST, MOST_BYTES, MOST_VALUES, SIMPLIFY, TOO_DEEP, TOO_MANY
 from lean_trainer._recipes.errors import Key, closest, dotted, shown
 from lean_trainer._recipes.recipe import Recipe, children, walk
 
 _OPENING = re.compile(r"(?<!\\)(?:\\\\)*\$\{\s*")
 _PATH = re.compile(r"(\.*)([\w-]+(?:\.[\w-]+|\[[\w-]+\])*)\s*\}")
-_SECRET = re.compile(r"(.*_)?(token|secret|password|key)", re.IGNORECASE)
+_BRACKET = re.compile(r"\$\{|[][{}]")
+_TOO_NESTED = f"A reference or its default is nested past the limit of {DEEPEST} levels. {SIMPLIFY}"
 _LITERAL = r"For the characters themselves, write \${ outside double quotes."
 
 
@@ -26,6 +28,8 @@ def resolve(recipe: Recipe) -> None:
                 key, f"This needs a value. Set it in the recipe, or add {dotted(key)}=... to the command."
             )
     pending = {key: value for key, value in values.items() if isinstance(value, str) and "${" in value}
+    if measure.environmental:  # A variable's name may itself come from another key.
+        recipe.variables |= environment.named_in(" ".join(text for text in values.values() if isinstance(text, str)))
     key = ()
     try:
         for key in pending:
@@ -36,15 +40,17 @@ def resolve(recipe: Recipe) -> None:
             for part in key:
                 node = node[part]
             resolved[key] = OmegaConf.to_container(node, resolve=True) if OmegaConf.is_config(node) else node
-    except OmegaConfBaseException as error:
+    except (OmegaConfBaseException, RecursionError) as error:
+        if isinstance(error, RecursionError) or "RecursionError" in str(error):  # Deep values lead to deep values.
+            raise recipe.error(key, _TOO_NESTED) from None
         cause = str(error).partition("\n")[0].rpartition("interpolation: ")[2].strip('"')
         remedy = "Set it, or give a default as ${oc.env:NAME,default}." if "Environment" in cause else _LITERAL
         raise recipe.error(key, f"Cannot resolve {shown(values[key])}: {cause[:200]}. {remedy}") from None
     recipe.origins = measure.origins
     for key, value in resolved.items():
         recipe[key] = value
-        if _SECRET.fullmatch(str(key[-1])) and "oc.env:" in pending[key]:
-            recipe.secrets[key] = pending[key]
+        if key in measure.environmental:
+            recipe.unresolved[key] = pending[key]
 
 
 def escaped(value: Any) -> Any:
@@ -56,12 +62,24 @@ def escaped(value: Any) -> Any:
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
+def _nesting(text: str) -> int:
+    """The most brackets that are open at once inside a reference."""
+    depth = deepest = 0
+    for bracket in _BRACKET.findall(text):
+        if depth or bracket == "${":
+            depth += -1 if bracket in "]}" else 1
+            deepest = max(deepest, depth)
+    return deepest
+
+
 class _Measure:
     """Follows every reference as omegaconf will. A few lines can otherwise stand for gigabytes."""
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe, self._values, self._characters = recipe, 0, 0
         self.origins: dict[Key, Key] = {}
+        #: The keys whose values depend on the environment, by however many references.
+        self.environmental: set[Key] = set()
 
     def visit(self, key: Key, way: tuple[Key, ...]) -> None:
         recipe, value = self._recipe, self._recipe[key]
@@ -78,13 +96,17 @@ class _Measure:
         openings = list(_OPENING.finditer(value)) if isinstance(value, str) else []
         if len(openings) > DEEPEST:
             raise recipe.error(key, f"One value is past the limit of {DEEPEST} references. {SIMPLIFY}")
+        if openings and _nesting(value) > DEEPEST:
+            raise recipe.error(key, _TOO_NESTED)
         for opening in openings:
             if path := _PATH.match(value, opening.end()):
                 target, exact = self._target(key, len(path[1]), path[2])
                 self.visit(target, (*way, key))
                 if exact and (opening.start(), path.end()) == (0, len(value)) and value[0] == "$":
                     self.origins[key] = target
-            elif not value.startswith("oc.env:", opening.end()):
+            elif value.startswith("oc.env:", opening.end()):
+                self.environmental.update((*way, key))
+            else:
                 raise recipe.error(key, f"{shown(value)} is neither ${{a.key}} nor ${{oc.env:NAME}}. {_LITERAL}")
 
     def _target(self, key: Key, dots: int, path: str) -> tuple[Key, bool]:
