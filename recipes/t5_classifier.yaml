@@ -5,7 +5,7 @@ version: 1
 
 model:
   _target_: lean_trainer.builders.text_classifier
-  name: google/flan-t5-small  # On the Hub, or a folder.
+  name: google/flan-t5-small  # On the Hub, or a folder. BERT, RoBERTa, Llama and others work too.
   classes: {_from_: data.classes}
 
 data:

@@ -98,6 +98,7 @@ def test_t5_classifier(command, transformers, tokenizer):
     rows = [f"{text};{'yes' if 'good' in text else 'no'}" for text in [*SENTENCES, "good", "bad"] * 10]
     command.write("my reviews.csv", "\r\n".join(["Review;LABEL", "", *rows]), "utf-16")
     words = ["model.name=tiny model", "data.path=my reviews.csv", "data.text_column=review", "lr=0.03", "epochs=4"]
+    words += ["model.head=mean"]
     assert re.findall(r"val_accuracy (\S+)", command("run", "t5_classifier", *words))[-1] == "1"
     model = builders.text_classifier("runs/t5_classifier/model")
     assert not [name for name, _ in model.named_parameters() if "decoder" in name]

@@ -6,7 +6,7 @@ import math
 import os
 import random
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -18,19 +18,22 @@ from lean_trainer._feed import Unfetched
 from lean_trainer._hooks import overrides
 from lean_trainer._memory.sizes import format_bytes, parse_budget
 from lean_trainer._recipes.blame import blaming
+from lean_trainer._recipes.classifiers import has_mean_head, pad_like
 from lean_trainer._recipes.errors import shown
 from lean_trainer._recipes.kinds import is_built
 from lean_trainer._recipes.loaders import checked, loaders_of
+from lean_trainer._recipes.output import keeping_earlier
 from lean_trainer._recipes.parts import Parts
 from lean_trainer._recipes.recipe import Recipe
 from lean_trainer._recipes.record import Record, SavedPlan
 from lean_trainer._recipes.schema import Schema, TrainerKeys
 from lean_trainer._recipes.targets import Maker, Targets
-from lean_trainer._saving.folder import staging
+from lean_trainer._saving.folder import next_earlier, staging
 from lean_trainer.callbacks import SaveCheckpoints
 from lean_trainer.trainer import Result, Trainer
 
 _ANY_DEVICE_BYTES = 10**12
+_TEXT_CLASSIFIER = "lean_trainer.builders.text_classifier"
 
 
 def _seed(seed: int | None) -> None:
@@ -48,6 +51,7 @@ class Launch:
         self._values: dict[str, Any] = {}
         self._begun: set[str] = set()
         _seed(self._keys.seed)  # A module may draw as it is imported.
+        self._follow_checkpoint()
         # The user's modules come first, since they may register strategies.
         self._sources = {"model": targets.value(("model",)), "data": targets.value((self._data_key,))}
         calls = [name for name in ("val_loader", "plan") if is_built(recipe.tree.get(name))]
@@ -75,6 +79,19 @@ class Launch:
             _seed(self._keys.seed)
             self._values[name] = self._sources[name]()
         return self._values[name]
+
+    def _processor(self) -> Any:
+        data = self._values["data"]
+        return data.get("processor") if isinstance(data, Mapping) else None
+
+    def _follow_checkpoint(self) -> None:
+        """A text classifier goes on with the head that it was trained with."""
+        keys = self._keys
+        if keys.resume and keys.model and keys.model.get("_target_") == _TEXT_CLASSIFIER and "head" not in keys.model:
+            own = [part.get("folder") for part in keys.callbacks if isinstance(part, dict)]
+            folders = own if keys.resume is True else [keys.resume]
+            if any(has_mean_head(Path(folder).expanduser()) for folder in folders if isinstance(folder, str)):
+                keys.model["head"] = "mean"
 
     def _loaders(self) -> tuple[Any, Any]:
         with blaming(self._recipe, (self._data_key,)):
@@ -104,6 +121,8 @@ class Launch:
         recipe = self._recipe
         if not isinstance(model, torch.nn.Module):
             raise recipe.error(("model",), f"It gave {shown(model)}. Return a torch.nn.Module.")
+        if self._keys.model and self._keys.model.get("_target_") == _TEXT_CLASSIFIER:
+            pad_like(model, self._processor())  # The data may have another tokenizer than the model's folder.
         given = [each.name for each in fields(TrainerKeys) if recipe.tree.get(each.name) is not None]
         arguments = {name: parts[name]() if name in parts else recipe.tree[name] for name in given if name != "model"}
         if "lr" in arguments and _lacks_rate(arguments.get("optimizer")):
@@ -130,14 +149,15 @@ class Launch:
         }
         self._prepare(html)
         folders += [output] if output else []
+        aside = next_earlier(output) if output else None  # Where an earlier run's checkpoints will go too.
         trainer.callbacks += [*self._saved_plans, *([Record(recipe, folders)] if folders else [])]
         with blaming(recipe):
             result = trainer.fit(
                 self._loader, **{name: value for name, value in arguments.items() if value is not None}
             )
             self._say(_summary(result, trainer.budget))
-            if output:
-                self._save(output / "model")
+            if output and aside:
+                self._save(output / "model", aside / "model")
             for page in (output / "memory.html" if output else None, html):
                 if page and result.losses:
                     self._write_page(result.memory, page)
@@ -178,12 +198,12 @@ class Launch:
             with blaming(self._recipe), staging(page.parent, "the page", "Nothing has been trained yet."):
                 pass
 
-    def _save(self, folder: Path) -> None:
-        self.trainer.save(folder)
-        data = self._values["data"]
-        processor = data.get("processor") if isinstance(data, Mapping) else None
-        if processor is not None and self.trainer.rank == 0:
-            processor.save_pretrained(os.fspath(folder))
+    def _save(self, folder: Path, aside: Path) -> None:
+        trainer, processor = self.trainer, self._processor()
+        with keeping_earlier(folder, aside, trainer.model) if trainer.rank == 0 else nullcontext():
+            trainer.save(folder)
+            if processor is not None and trainer.rank == 0:
+                processor.save_pretrained(os.fspath(folder))
         self._say(f"The model is in {folder}.")
 
     def _write_page(self, report: Any, path: Path) -> None:

@@ -66,14 +66,21 @@ def head_for(classes: Sequence[str] | int | None) -> dict[str, Any]:
     if len(names) < 2:
         raise BadArgument(f"A classifier needs two classes or more, and has {len(names)}. Add some.", "classes")
     numbers = {name: index for index, name in enumerate(names)}
-    return {"id2label": dict(enumerate(names)), "label2id": numbers, "ignore_mismatched_sizes": True}
+    return {
+        "id2label": dict(enumerate(names)),
+        "label2id": numbers,
+        "problem_type": "single_label_classification",  # The model may come from a regression, or from several labels.
+        "ignore_mismatched_sizes": True,
+    }
+
+
+def classified(logits: Tensor, labels: Tensor | None) -> Any:
+    loss = None if labels is None else F.cross_entropy(logits, labels)
+    return extra("transformers.modeling_outputs", "text").SequenceClassifierOutput(loss=loss, logits=logits)
 
 
 class MeanOverTokens(nn.Module):
-    """Classifies a text by the mean of its tokens' logits, which is a linear head on their mean state.
-
-    transformers' sequence classifier for T5 carries the decoder too, and its token classifier does not.
-    """
+    """Classifies a text by the mean of its tokens' logits, which is a linear head on their mean state."""
 
     def __init__(self, tagger: Any) -> None:
         super().__init__()
@@ -85,9 +92,7 @@ class MeanOverTokens(nn.Module):
     ) -> Any:
         logits = self.tagger(input_ids=input_ids, attention_mask=attention_mask, **inputs).logits.float()
         mask = (torch.ones_like(input_ids) if attention_mask is None else attention_mask).unsqueeze(-1)
-        logits = (logits * mask).sum(1) / mask.sum(1).clamp(min=1)
-        loss = None if labels is None else F.cross_entropy(logits, labels)
-        return extra("transformers.modeling_outputs", "text").SequenceClassifierOutput(loss=loss, logits=logits)
+        return classified((logits * mask).sum(1) / mask.sum(1).clamp(min=1), labels)
 
     def save_pretrained(self, folder: str) -> None:
         self.tagger.save_pretrained(folder)

@@ -38,7 +38,7 @@ def export(model: nn.Module, folder: Path) -> None:
         else:
             _save_state(_torch.uncompiled(model).state_dict(), place)
         new = [path.relative_to(place) for path in place.rglob("*") if path.is_file()]
-        replaced, displaced = [], []
+        replaced, displaced = list[Path](), list[Path]()
         for inner in {name.parent for name in new if WEIGHT_FILE.fullmatch(name.name)}:
             if (folder / inner).is_dir() and not is_base_of(model, folder / inner):
                 same, other = _leftovers(folder / inner, {name.name for name in new if name.parent == inner})
