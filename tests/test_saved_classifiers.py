@@ -24,7 +24,7 @@ MODELS = {
     "DistilBertModel": SIZES | {"hidden_dim": 8},
     "T5ForConditionalGeneration": T5,
     "T5EncoderModel": T5,
-    "MT5ForConditionalGeneration": T5,
+    "UMT5ForConditionalGeneration": T5,
     "GPT2LMHeadModel": SIZES | {"bos_token_id": 1, "eos_token_id": 1},
     "LlamaForCausalLM": SIZES | {"intermediate_size": 8, "pad_token_id": 2},
 }
@@ -76,6 +76,15 @@ def test_a_text_classifier_opens_in_a_pipeline(command, name):
     torch.testing.assert_close(scores_of(builders.text_classifier("out/model"), "out/model"), trained)
     if "T5" in name:
         assert json.loads(Path("out/model/config.json").read_text())["num_decoder_layers"] == 1
+
+
+def test_the_decoder_of_a_new_t5_classifier_starts_as_the_mean_of_the_encoders_states():
+    save_model("T5ForConditionalGeneration")
+    save_tokenizer("base")
+    body, ids = builders.text_classifier("base", 3).classifier.transformer, torch.tensor([[3, 5, 4, 1], [4, 4, 3, 1]])
+    output = body(ids, decoder_input_ids=ids)
+    likeness = torch.cosine_similarity(output.last_hidden_state[:, -1], output.encoder_last_hidden_state.mean(1))
+    assert likeness.min() > 0.99
 
 
 def test_a_decoder_finds_the_end_of_a_text_that_another_tokenizer_has_padded(command):

@@ -17,6 +17,7 @@ from lean_trainer._saving.folder import WEIGHTS
 Head = Literal["auto", "mean"]
 #: The options of `from_pretrained` that say where a model is.
 _LOCATING = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token", "trust_remote_code")
+_OUTWEIGH, _SAMPLED_ROWS = 30, 1024
 
 
 def text_classifier(
@@ -33,12 +34,14 @@ def text_classifier(
         return pretrained.MeanOverTokens(
             pretrained.load("AutoModelForTokenClassification", name, "name", "text", **settings)
         )
-    if _reads_end_token(config) and not _was_saved_as(config, "ForSequenceClassification") and "config" not in options:
-        # One layer of the decoder is enough to gather the encoder's states.
+    is_new = not _was_saved_as(config, "ForSequenceClassification") and "config" not in options
+    if pooling := _reads_end_token(config) and is_new and "num_decoder_layers" not in options:
         settings = {"num_decoder_layers": 1, "is_encoder_decoder": True} | settings
     model: nn.Module = pretrained.load("AutoModelForSequenceClassification", name, "name", "text", **settings)
     if "pad_token_id" not in options:
         pad_like(model, tokenizer)
+    if pooling:
+        _start_as_mean(model)
     return LastEndToken(model) if _reads_end_token(config) else model
 
 
@@ -64,6 +67,29 @@ def _needs_mean(config: Any, tokenizer: Any, labels: dict[int, str] | None) -> b
         return False
     warnings.warn(f"The head is on the mean over tokens, and no pipeline can run it: {obstacle}.", stacklevel=4)
     return True
+
+
+@torch.no_grad()
+def _start_as_mean(model: Any) -> None:
+    """Sets the one layer of a T5's decoder to pass on the mean of the encoder's states. Training goes on from there.
+
+    With its pretrained weights, which were meant to have more layers after them, it learns far more slowly.
+    """
+    body = model.transformer
+    own, cross, dense = body.decoder.block[0].layer
+    attention, head = cross.EncDecAttention, model.classification_head
+    if not attention.v.weight.is_floating_point():  # It has been quantized.
+        return
+    for layer in (own.SelfAttention.o, attention.q, dense.DenseReluDense.wo):
+        layer.weight.zero_()
+    head.out_proj.weight.mul_(0.01)  # The classes start out about equally likely.
+    projection = nn.init.orthogonal_(torch.empty(attention.v.weight.shape))
+    # The mean is added to a token's embedding, and has to outweigh it.
+    weights = body.shared.weight[:_SAMPLED_ROWS], body.encoder.final_layer_norm.weight
+    embedding, states = (float(weight.float().abs().mean()) for weight in weights)
+    attention.v.weight.copy_(projection)
+    attention.o.weight.copy_(projection.T * (_OUTWEIGH * embedding / states))
+    body.decoder.final_layer_norm.weight.fill_(1)
 
 
 def pad_like(model: Any, tokenizer: Any) -> None:
