@@ -1,6 +1,7 @@
 """The CUDA meter: what the driver shows for this process, which is the allocator plus the context."""
 
 import os
+import re
 import subprocess
 import sys
 import time
@@ -60,7 +61,7 @@ class CudaMeter(Meter):
     def session(self) -> Iterator[None]:
         self.peak, self._highest, self._looked = 0, Reading(), {True: 0.0, False: 0.0}
         self._outer_fraction = torch.cuda.get_per_process_memory_fraction(self._device)
-        segments = nullcontext() if sys.platform == "win32" else _torch.expandable_segments()
+        segments = _torch.expandable_segments() if _may_expand() else nullcontext()
         with torch.cuda.device(self._device), segments, reusing_pinned_pages():
             try:
                 self._foreign = 0
@@ -170,6 +171,14 @@ class CudaMeter(Meter):
         shown = driver_bytes(self._device)
         self._assumed = shown is None
         self._context = min(self._outside, CONTEXT_ALLOWANCE) if shown is None else shown - self._reserved("current")
+
+
+def _may_expand() -> bool:
+    """Windows has no expandable segments, and some WSL2 machines fail with them, so the user's refusal stands."""
+    settings = ",".join(os.environ.get(name, "") for name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"))
+    refused = re.search(r"expandable_segments\s*:\s*False", settings)
+    # Another allocator goes on to the error that says so.
+    return sys.platform != "win32" and not (refused and torch.cuda.get_allocator_backend() == "native")
 
 
 def card_id(device: torch.device) -> str:

@@ -3,37 +3,30 @@
 import contextlib
 import mmap
 import os
+import warnings
 import weakref
 from collections.abc import Iterator
-from pathlib import Path
 
 import psutil
 import torch
 from torch import Tensor
 
 from lean_trainer import _torch
-
-_CGROUP = Path("/sys/fs/cgroup")
-_CGROUP_FILES = (
-    ("memory.max", "memory.stat", "anon"),
-    ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
-)
+from lean_trainer._memory import cgroups
 
 
 def host_memory() -> tuple[int, int]:
-    """Available and total bytes, within the container's limit if there is one."""
+    """Available and total bytes, within the limits of the container or the job."""
     memory = psutil.virtual_memory()
     available, total = memory.available, memory.total
-    for limit_file, stat_file, field in _CGROUP_FILES:
-        with contextlib.suppress(OSError, ValueError, KeyError):
-            limit = int((_CGROUP / limit_file).read_text())
-            stats = dict(line.split() for line in (_CGROUP / stat_file).read_text().splitlines())
-            available, total = min(available, limit - int(stats[field])), min(total, limit)
+    for limit, used in cgroups.limits():
+        available, total = min(available, max(0, limit - used)), min(total, limit)
     return available, total
 
 
 class _LockedPages(mmap.mmap):
     address = 0
+    #: The process that has locked them, if one could.
     owner = 0
 
     def __del__(self) -> None:
@@ -46,7 +39,10 @@ class _LockedPages(mmap.mmap):
 
 def _lock(address: int, size: int) -> None:
     if int(torch.cuda.cudart().cudaHostRegister(address, size, 0)) != 0:
-        raise MemoryError("The host could not lock more memory. Free some, or raise the budget.")
+        # The runtime keeps the error for whoever asks next, and torch asks after each launch of a kernel.
+        with contextlib.suppress(RuntimeError):
+            _torch.keep_busy(1)
+        raise MemoryError
 
 
 def _settle() -> None:
@@ -76,8 +72,16 @@ class _Pool:
         # The driver would fault the pages in on one thread, which takes several times as long.
         with _torch.unobserved():
             address = torch.frombuffer(pages, dtype=torch.uint8).zero_().data_ptr()
-        _lock(address, size)
-        pages.address, pages.owner = address, os.getpid()
+        pages.address = address
+        try:
+            _lock(address, size)
+            pages.owner = os.getpid()
+        except MemoryError:  # Copies to and from pageable memory give the same values, but make the host wait.
+            warnings.warn(
+                "CUDA refuses to page-lock more host memory, as it may under WSL2. Offloading goes on with pageable "
+                "memory, which is slower.",
+                stacklevel=1,
+            )
         return pages
 
     def give(self, pages: _LockedPages) -> None:
@@ -104,7 +108,7 @@ def locked_bytes() -> int:
 
 
 def pinned_like(like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """An empty page-locked tensor. `pin_memory=True` would round its size up to a power of two."""
+    """An empty tensor, page-locked if CUDA allows. `pin_memory=True` would round its size up to a power of two."""
     dtype = dtype or like.dtype
     pages = _pool.take(max(like.numel(), 1) * dtype.itemsize)
     flat = torch.frombuffer(pages, dtype=dtype)
