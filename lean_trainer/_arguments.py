@@ -18,6 +18,10 @@ _FOREIGN_HOOKS = {
     "training_step": "compute_loss",
     "configure_optimizers": "configure_optimizer",
     "create_optimizer": "configure_optimizer",
+    "predict_step": "compute_output",
+    "transfer_batch_to_device": "move_batch",
+    "on_train_start": "on_fit_start",
+    "on_train_epoch_start": "on_epoch_start",
     "on_train_batch_end": "on_step_end",
     "on_train_epoch_end": "on_epoch_end",
 }
@@ -39,12 +43,25 @@ def check_model(model: object) -> None:
         raise ValueError("The model has weights on the meta device. Load or initialise them on the CPU first.")
 
 
-def warn_of_foreign_hooks(trainer: object) -> None:
-    """A subclass that comes from Lightning or transformers would silently train on the default loss."""
+def check_foreign_hooks(trainer: object, model: nn.Module, loss: object, optimizer: object) -> None:
+    """Code that comes from Lightning or transformers would be passed over, and a default run in its place."""
+    given = {"compute_loss": loss, "configure_optimizer": optimizer}
+
+    def is_default(method: str) -> bool:
+        return given.get(method) is None and sum(method in vars(kind) for kind in type(trainer).__mro__) == 1
+
     for name, ours in _FOREIGN_HOOKS.items():
-        owners = [kind for kind in type(trainer).__mro__ if ours in vars(kind)]
-        if hasattr(type(trainer), name) and len(owners) == 1:
-            warnings.warn(f"The trainer never calls {name}. Override {ours} instead.", stacklevel=3)
+        if hasattr(type(trainer), name) and is_default(ours):
+            raise TypeError(
+                f"{type(trainer).__name__} defines {name}, as for Lightning or transformers, but this trainer never "
+                f"calls it. Override {ours} instead."
+            )
+    if callable(getattr(model, "training_step", None)) and is_default("compute_loss"):
+        raise TypeError(
+            f"{type(model).__name__} has a training_step, as a LightningModule does, but this trainer calls none of "
+            "Lightning's methods. Move that code to compute_loss(self, batch) in a subclass of Trainer, or pass loss=. "
+            'Pass its optimizer as optimizer=. See "From Lightning" in docs/moving-over.md.'
+        )
 
 
 def resolve_device(device: str | int | torch.device | None) -> torch.device:

@@ -10,18 +10,36 @@ from lean_trainer._job import Job
 
 @contextmanager
 def train_mode(model: nn.Module) -> Iterator[None]:
-    """A model that arrives in eval mode, as a pretrained one does, trains in train mode all the same."""
-    base = model.get_base_model() if hasattr(type(model), "get_base_model") else model  # type: ignore[operator]
-    if model.training and base.training:
+    """A model that arrives in eval mode trains in train mode all the same, and so does a pretrained part of one."""
+    resting = _left_by_loading(model) if model.training else [model]
+    if not resting:
         yield
         return
     modes = {module: module.training for module in model.modules()}
-    model.train()
+    woken = {module for part in resting for module in part.modules()}
+    model.train()  # From the top, since an override of `train` may hold some part in eval mode.
+    for module, training in modes.items():
+        if module.training != training and module not in woken:
+            module.train(training)
     try:
         yield
     finally:
         for module, training in modes.items():
             module.training = training
+
+
+def _left_by_loading(model: nn.Module) -> list[nn.Module]:
+    """The parts that are in eval mode because `from_pretrained` returns them so, and not by the user's choice.
+
+    A frozen one is meant to stay as it is. Beside another such part in train mode, the user has set the modes.
+    """
+    if hasattr(type(model), "get_base_model") and not model.get_base_model().training:  # type: ignore[operator]
+        return [model]  # An adapter may have all of its weights outside the base.
+    loadable = [m for m in model.modules() if all(hasattr(type(m), n) for n in ("from_pretrained", "save_pretrained"))]
+    resting = [m for m in loadable if not m.training and any(p.requires_grad for p in m.parameters())]
+    inside = {module for part in resting for module in part.modules()}
+    beside = (m for m in loadable if m.training and m not in inside and inside.isdisjoint(m.modules()))
+    return resting if next(beside, None) is None else []
 
 
 @contextmanager
