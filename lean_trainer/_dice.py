@@ -13,16 +13,17 @@ from lean_trainer._job import Job
 from lean_trainer._optim.groups import layers
 from lean_trainer._snapshot import get_state, set_state
 
-_LOADER_PARTS = ("loader", "sampler", "batch_sampler", "dataset", "datasets", "collate_fn", "transform", "transforms")
-_MOST_PARTS, _DEEPEST = 64, 6
-
 
 def _held_by(name: str, attributes: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     return ((f"{name}:{key}", value) for key, value in attributes.items() if isinstance(value, GENERATORS))
 
 
+def of_process() -> dict[str, Any]:
+    return {"torch": torch.default_generator, "python": random, "numpy": np.random}
+
+
 def of_training(job: Job) -> dict[str, Any]:
-    found = {"torch": torch.default_generator, "python": random, "numpy": np.random}
+    found = of_process()
     if job.device.type == "cuda":
         torch.cuda.init()
         found["cuda"] = torch.cuda.default_generators[job.device.index]
@@ -31,18 +32,6 @@ def of_training(job: Job) -> dict[str, Any]:
         found.update(_held_by(f"model.{name}", vars(module)))
     for index, layer in enumerate(layer for optimizer in job.optimizers()[:1] for layer in layers(optimizer)):
         found.update(_held_by(f"optimizer.{index}", vars(layer)))
-    return found
-
-
-def of_loader(loader: Any, name: str = "loader") -> dict[str, Any]:
-    attributes = getattr(loader, "__dict__", {})
-    found = dict(_held_by(name, attributes))
-    parts = {part: attributes[part] for part in _LOADER_PARTS if attributes.get(part) is not None}
-    if isinstance(loader, list | tuple) and name.endswith("s"):
-        parts = {str(index): part for index, part in enumerate(loader[:_MOST_PARTS])}
-    if name.count(".") < _DEEPEST:
-        for key, part in parts.items():
-            found |= of_loader(part, f"{name}.{key}")
     return found
 
 

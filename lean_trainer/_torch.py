@@ -271,3 +271,35 @@ def expandable_segments() -> Iterator[None]:
 def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
     """Tells a scheduler that its optimizer has stepped, when a replacement did so in its place."""
     optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def iterates_as_usual(loader: torch.utils.data.DataLoader[Any]) -> bool:
+    """Whether its class makes iterators as `DataLoader` does."""
+    names = ("__iter__", "_get_iterator", "_index_sampler")
+    return all(getattr(type(loader), name) is getattr(torch.utils.data.DataLoader, name) for name in names)
+
+
+def indices_of(batches: Any) -> Iterator[Any]:
+    """The indices that a `DataLoader`'s iterator has yet to read."""
+    return batches._sampler_iter
+
+
+def waiting_workers(loader: Any) -> Any:
+    """The iterator in which a `DataLoader` keeps its persistent workers, if it has started any."""
+    return loader._iterator if has_waiting_workers(loader) else None
+
+
+def stop_workers(loader: Any, batches: Any = None) -> None:
+    """Ends those of an iterator or of its loader. torch would wait five seconds for each one that is stuck."""
+    batches = batches if hasattr(batches, "_workers") else waiting_workers(loader)
+    if isinstance(batches, torch.utils.data.dataloader._MultiProcessingDataLoaderIter):
+        for worker in batches._workers:
+            worker.terminate()
+        batches._shutdown_workers()
+        if waiting_workers(loader) is batches:
+            loader._iterator = None
+
+
+def is_compiling() -> bool:
+    """Whether this thread is tracing or compiling, which `torch.compiler.is_compiling` tells only the traced code."""
+    return torch._guards.CompileContext.try_get() is not None
