@@ -1,13 +1,16 @@
 """The loop of one `fit`."""
 
 import copy
+import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
-from lean_trainer import _dice
+from lean_trainer import _dice, _torch
+from lean_trainer._errors import Interrupted
 from lean_trainer._feed import Feed
 from lean_trainer._hooks import Hooks
 from lean_trainer._interrupts import Interrupts
@@ -25,10 +28,6 @@ from lean_trainer._step import Outcome
 
 #: This many steps in a row without a finite loss and gradient stop the run.
 _PATIENCE = 3
-
-
-class _Interrupted(Exception):
-    pass
 
 
 @dataclass(frozen=True)
@@ -66,23 +65,59 @@ class Run:
         #: True from an epoch's last batch until its end has been seen to.
         self._closing = False
         self._whole = self._stepping = False
+        #: True from asking the loader for a step's batches until that step has been made.
+        self._drawn = False
+        #: The updates that had been made when the step began.
+        self._updates = self.job.updates
         self._bad_steps = 0
         self._signal: int | None = None
         self.feed.watch = lambda: self.job.meter.watch(enforce=False, familiar=self.stepper.familiar)
 
     def go(self, checkpoint: Checkpoint | None) -> None:
         with ExitStack() as served:
+            served.callback(self.feed.close)
             for callback in self.hooks.callbacks:
                 served.enter_context(callback._serving(self))
+            if self.job.world.size == 1:  # A rank that left its work would leave the others waiting in theirs.
+                served.enter_context(self._promptly())
             try:
                 self._loop(checkpoint)
-            except Exception as error:
-                if not (isinstance(error, _Interrupted) or (self._whole and self.job.world.size == 1)):
+            except (Exception, Interrupted) as error:
+                if not (isinstance(error, Interrupted) or (self._whole and self.job.world.size == 1)):
                     raise
-                interrupted = isinstance(error, _Interrupted) or self.interrupts.received is not None
+                interrupted = isinstance(error, Interrupted) or self.interrupts.received is not None
+                self._stepping = False
+                if self._drawn:
+                    self.feed.put_back()
                 self._rest(last=interrupted)
                 if not interrupted:
                     raise
+                self.feed.abandon()
+
+    @contextmanager
+    def _promptly(self) -> Iterator[None]:
+        """Lets a signal cut short a wait for the loader, a trial, and compiling."""
+        self.feed.waiting, self.job.interruptible = self.interrupts.allowed, self._trying
+        try:
+            with self.interrupts.allowed(lambda frame: _torch.is_compiling() and self._can_drop(frame)):
+                yield
+        finally:
+            self.job.interruptible = nullcontext
+
+    def _trying(self) -> AbstractContextManager[None]:
+        if not self._stepping or self.job.updates != self._updates:
+            return nullcontext()
+        self._heed_interrupt()
+        return self.interrupts.allowed(self._can_drop)
+
+    def _can_drop(self, frame: FrameType | None) -> bool:
+        """With several optimizers, an earlier one's turn may have left the step half done."""
+        return self._stepping and self.job.updates == self._updates and self._is_in_loss(frame)
+
+    def _is_in_loss(self, frame: FrameType | None) -> bool:
+        """An error from the loss is one that everything around it knows how to undo."""
+        loss = self.job.compute_loss.__code__
+        return any(outer.f_code is loss for outer, _ in traceback.walk_stack(frame))
 
     def _loop(self, checkpoint: Checkpoint | None) -> None:
         self.hooks.fire("on_fit_start")
@@ -93,7 +128,7 @@ class Run:
         while self._going_on() and self.feed.has_epochs():
             self._heed_interrupt()
             self._announce_epoch()
-            self.feed.start_epoch()
+            self._start_epoch()
             self._epoch()
         self._finish()
         self.stepper.settle()
@@ -108,6 +143,12 @@ class Run:
             owners = {name: o for name, o in self.hooks.stateful().items() if any(o is each for each in listeners)}
             self.before_epoch = {name: copy.deepcopy(owner.state_dict()) for name, owner in owners.items()}
         self.hooks.fire("on_epoch_start")
+
+    def _start_epoch(self) -> None:
+        self._drawn = True
+        with self._harmless():
+            self.feed.start_epoch()
+        self._drawn = False
 
     def _epoch(self) -> None:
         while self._going_on() and (batches := self._fetch()) is not None:
@@ -138,9 +179,9 @@ class Run:
             self.start_schedules()
         for callback in self.hooks.callbacks:
             callback._before_step(self)
-        self._stepping = True
+        self._stepping, self._updates = True, job.updates
         outcomes = self.stepper.step(batches, self.schedules.after_update)
-        self._stepping = False
+        self._stepping = self._drawn = False
         outcome = self._last = merged(outcomes)
         self.losses.append(outcome.loss)
         state.step += 1
@@ -183,7 +224,7 @@ class Run:
             for callback in self.hooks.callbacks:
                 weights.enter_context(callback._validating(self))
             with self._harmless():
-                figures = self.validation.evaluate(self.validation.loader, self._heed_interrupt)
+                figures = self._evaluate(self.validation)
             self.figures, self._validated = figures, state.step
             state.metrics = state.metrics | _prefixed(figures)
             self.progress.report(state.step, _prefixed(figures))
@@ -193,6 +234,12 @@ class Run:
                 callback._after_validation(self)
             self.hooks.fire("on_validation_end")
 
+    def _evaluate(self, validation: Validation) -> dict[str, Any]:
+        if self.job.world.size > 1:
+            return validation.evaluate(validation.loader, self._heed_interrupt)
+        with self.interrupts.allowed(self._is_in_loss):
+            return validation.evaluate(self.interrupts.between(validation.loader), self._heed_interrupt)
+
     def _resume(self, checkpoint: Checkpoint) -> None:
         """An epoch that was cut short starts again for its hooks and its loader, and the rest is restored after."""
         saved, position = checkpoint["run"], checkpoint["data"]
@@ -201,12 +248,14 @@ class Run:
         if not self.job.weights.any_lazy():
             self._take_weights()  # What is frozen came from rank 0 in the first run too.
         checkpoint.check(self)
-        self.resumed = checkpoint.accepted = True
-        inside = position["batches"] is not None and self._going_on() and self.feed.has_epochs()
+        self.resumed = True
+        unopened = position.get("unopened", False)
+        inside = (unopened or position["batches"] is not None) and self._going_on() and self.feed.has_epochs()
         if inside:
             checkpoint.restore_hooks(self.hooks.stateful(), "callbacks_before_epoch")
             self._announce_epoch()
-        self.feed.go_to(position, inside=inside)
+        self.feed.go_to(position, inside=inside and not unopened)
+        checkpoint.accepted = True
         checkpoint.restore(self)
         self.progress.say(f"Resumed from {checkpoint.path} at step {self.job.state.step}.")
         for callback in self.hooks.callbacks:
@@ -214,6 +263,8 @@ class Run:
         if self._closing:
             self._close_epoch()
         self._validate(self._is_due())
+        if inside and unopened:
+            self._start_epoch()
         if inside:
             self._epoch()
 
@@ -275,12 +326,15 @@ class Run:
 
     def _fetch(self) -> list[Any] | None:
         self._heed_interrupt()
+        self._drawn = True
         with self._harmless():
-            return self.feed.next()
+            batches = self.feed.next()
+        self._drawn = batches is not None
+        return batches
 
     def _heed_interrupt(self) -> None:
         if self._signal is not None or (self.job.world.size == 1 and self.interrupts.received is not None):
-            raise _Interrupted
+            raise Interrupted
 
     @contextmanager
     def _harmless(self) -> Iterator[None]:
