@@ -49,6 +49,10 @@ class OtherRows(BaseException):
     """The batch's rows have turned out to be on other axes, so its profiles no longer hold."""
 
 
+class Interrupted(BaseException):
+    """Ctrl-C or SIGTERM has come while the run is fit to be saved. It crosses the user's loader and loss."""
+
+
 def unknown(kind: str, name: str, known: Iterable[str]) -> ValueError:
     """The error for a misspelt name."""
     choices = sorted(known)

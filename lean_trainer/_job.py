@@ -4,7 +4,7 @@ import math
 import uuid
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -140,6 +140,8 @@ class Job:
         self.busy = False
         #: Makes an unfinished `predict` let go of the model.
         self.release: Callable[[], None] = lambda: None
+        #: Surrounds a trial, which a signal may cut short.
+        self.interruptible: Callable[[], AbstractContextManager[None]] = nullcontext
         self._offered: set[Tensor] = set()
         #: Serves `Trainer.grad` during a forward pass.
         self.differentiate: Callable[..., tuple[Tensor, ...]] | None = None

@@ -105,7 +105,7 @@ class Trainer:
         _checks.check_amount("lr", lr, zero=True)
         _checks.check_amount("clip_norm", clip_norm, zero=False)
         _arguments.check_loss(loss)
-        _arguments.warn_of_foreign_hooks(self)
+        _arguments.check_foreign_hooks(self, model, loss, optimizer)
         self.model = model
         self.callbacks = _arguments.resolve_callbacks(callbacks)
         # Two underscores keep these apart from whatever a subclass calls its own attributes.

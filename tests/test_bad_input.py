@@ -137,5 +137,5 @@ def test_a_hook_of_another_library_is_not_passed_over_in_silence():
         def training_step(self, batch):
             return self.model(batch[0]).sum()
 
-    with pytest.warns(UserWarning, match="never calls training_step. Override compute_loss"):
+    with pytest.raises(TypeError, match=r"defines training_step.*Override compute_loss"):
         FromLightning(torch.nn.Linear(2, 2))

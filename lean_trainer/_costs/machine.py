@@ -57,7 +57,9 @@ def _measure(device: torch.device) -> Machine:
     link = link_of(device, "state")
 
     def product_rate(side: int, dtype: torch.dtype) -> float:
-        matrix = torch.linspace(-1e3, 1e3, side * side, device=device).sin_().to(dtype).view(side, side)
+        matrix = (
+            torch.linspace(-1e3, 1e3, side * side, dtype=torch.float32, device=device).sin_().to(dtype).view(side, side)
+        )
         return 2 * side**3 / _seconds(lambda: matrix @ matrix, 5)
 
     flops = {32: product_rate(2048, torch.float32), 16: product_rate(3072, torch.float16)}

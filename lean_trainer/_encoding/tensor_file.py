@@ -115,7 +115,7 @@ class TensorFile:
         if rows is not None:
             offset += rows.start * self.nbytes(name) // sizes[0]
             sizes[0] = min(rows.stop, sizes[0]) - rows.start
-        tensor = torch.empty(sizes, dtype=dtype)
+        tensor = torch.empty(sizes, dtype=dtype, device="cpu")
         self._file.seek(self._start + offset)
         if tensor.numel():
             self._file.readinto(_bytes_of(tensor))  # type: ignore[attr-defined]

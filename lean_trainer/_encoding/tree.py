@@ -102,7 +102,7 @@ def decode(node: Any, file: TensorFile) -> Any:
         "defaultdict": lambda found: defaultdict(_FACTORIES[found[0]], found[1]),
         "counter": lambda pairs: Counter(dict(pairs)),
         "tensor": lambda found: file.read(*found),
-        "sparse": lambda found: torch.sparse_coo_tensor(*found, check_invariants=True).coalesce(),
+        "sparse": lambda found: torch.sparse_coo_tensor(*found, device="cpu", check_invariants=True).coalesce(),
         "array": Tensor.numpy,
         "scalar": lambda array: array[()],
         "deque": lambda found: deque(*found),

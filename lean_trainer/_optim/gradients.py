@@ -22,7 +22,11 @@ def norms(parameters: Iterable[Tensor]) -> list[Tensor]:
 
 
 def total_norm(parts: Sequence[Tensor]) -> Tensor:
-    return torch.linalg.vector_norm(torch.stack(list(parts))) if parts else torch.zeros(())
+    return (
+        torch.linalg.vector_norm(torch.stack(list(parts)))
+        if parts
+        else torch.zeros((), dtype=torch.float32, device="cpu")
+    )
 
 
 def _clipping(norm: Tensor, limit: float) -> Tensor:

@@ -62,7 +62,7 @@ def pack(values: Tensor, codes: Tensor, scales: Tensor, *, signed: bool, turn: i
     top, zero = depth.amax(1, keepdim=True), depth < TINY
     depth.log2_().neg_().add_(top.log2()).masked_fill_(zero, 0)
     step = (depth.amax(1, keepdim=True) / (levels - 1)).log2_().ceil_().clamp_(FINEST, COARSEST).exp2_()
-    dither = torch.arange(BLOCK, device=values.device).mul(ACROSS).add_(phase(turn)).frac_()
+    dither = torch.arange(BLOCK, dtype=torch.float32, device=values.device).mul(ACROSS).add_(phase(turn)).frac_()
     # What is out of range becomes zero in a numerator, and the smallest code in a denominator.
     found = depth.div_(step).neg_().add_(dither).floor_().add_(levels).clamp_(0 if signed else 1, levels)
     found = found.masked_fill_(zero, 0).to(torch.uint8)

@@ -59,7 +59,8 @@ def _reform(state: dict[str, Any], parameter: Tensor) -> None:
     for key in was_packed or [key for key in packing.SIGNED if is_movable(state.get(key), parameter)]:
         old, signed = state[key].reshape(-1), packing.SIGNED[key]
         new = torch.empty_like(old, dtype=torch.float32 if was_packed else torch.uint8)
-        scales = state.pop(packing.scales_key(key)).to(old.device) if was_packed else torch.empty(blocks, 2)
+        scales = state.pop(packing.scales_key(key)).to(old.device) if was_packed else None
+        scales = torch.empty(blocks, 2, dtype=torch.float32, device="cpu") if scales is None else scales
         for first in range(0, blocks, each):
             span, own = slice(first * packing.BLOCK, (first + each) * packing.BLOCK), scales[first : first + each]
             if was_packed:

@@ -41,7 +41,7 @@ def sandbox(job: Job, setup: Setup, batches: Sequence[Any], *, guarded: bool = T
     setup.forward_contexts.extend(guards * guarded)
     effects = Effects()
     try:
-        with warnings.catch_warnings(), job.others_frozen():
+        with warnings.catch_warnings(), job.others_frozen(), job.interruptible():
             warnings.simplefilter("ignore")  # They may be about a cut that is then dropped. A real step gives its own.
             yield effects
     finally:

@@ -150,7 +150,7 @@ def _indices(loader: DataLoader[Any]) -> Sequence[int] | None:
 def _is_divided(loader: DataLoader[Any], order: Any, world: World) -> bool:
     """Asks for no sample, since that may open files that the loader's workers would then share."""
     data, indices = loader.dataset, _indices(loader)
-    chosen = None if indices is None else torch.as_tensor(indices).unique()
+    chosen = None if indices is None else torch.as_tensor(indices, device="cpu").unique()
     samples = length_of(order if loader.batch_size is None else loader.sampler)
     mark = length_of(data), samples, _digest(_contents(data)), _digest(chosen)
     marks, tables = zip(*world.gather("the data", (mark, _digest(_tables(data)))), strict=True)

@@ -199,7 +199,7 @@ class Exchange:
         for parameter in self._sparse:
             if parameter.grad is not None:
                 parameter.grad = parameter.grad.to_sparse(1)
-        norm = torch.tensor(math.sqrt(sum(square for square, _ in reports)), dtype=torch.float64)
+        norm = torch.tensor(math.sqrt(sum(square for square, _ in reports)), dtype=torch.float64, device="cpu")
         self.result = Joint(any(sums.count for sums in self._sums), norm, Tally.joined(self._sums))
 
     def share_weights(self) -> None:

@@ -197,7 +197,7 @@ class Group(World):
     def _measure(self) -> tuple[float, float]:
         """The seconds that a sum takes to start, and its bytes a second, on the slowest rank."""
         device, size = torch.get_device_module(self.device), _PROBE_BYTES[self.device.type]
-        probe, times = torch.zeros(size // 4, device=self.device), []
+        probe, times = torch.zeros(size // 4, dtype=torch.float32, device=self.device), []
         for tensor in (probe, probe[:1], probe):
             device.synchronize(self.device)
             self.gather("measuring")

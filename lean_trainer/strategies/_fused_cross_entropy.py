@@ -28,7 +28,7 @@ def fused_loss(
     if not (suits and plain_classes and _kernels.usable(hidden.device) and _works(hidden.device, dtype, len(weight))):
         return None
     counted = target != options["ignore_index"]
-    classes = torch.ones(len(weight), device=hidden.device) if classes is None else classes.float()
+    classes = torch.ones(len(weight), dtype=torch.float32, device=hidden.device) if classes is None else classes.float()
     weights = classes.gather(0, target * counted) * counted  # This also refuses a target that is out of range.
     losses = _FusedCrossEntropy.apply(hidden, weight, bias, target.contiguous(), weights, dtype, smoothing)
     return losses.sum(), weights.sum()
@@ -79,7 +79,7 @@ class _FusedCrossEntropy(torch.autograd.Function):
         needs_hidden, needs_weight, needs_bias = ctx.needs_input_grad[:3]
         grad_hidden = torch.empty_like(hidden, dtype=dtype) if needs_hidden else None
         grad_weight = torch.zeros_like(matrix, dtype=weight.dtype) if needs_weight else None
-        grad_bias = torch.zeros(len(matrix), device=matrix.device) if needs_bias else None
+        grad_bias = torch.zeros(len(matrix), dtype=torch.float32, device=matrix.device) if needs_bias else None
         with torch.autocast(hidden.device.type, enabled=False), known_row_wise.set():
             losses = weights.clone()
             for rows in _chunks(len(hidden), weight):
