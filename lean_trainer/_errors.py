@@ -49,6 +49,10 @@ class StartOver(BaseException):
     """Something has been learnt about the batch or the user's code, so the profiles so far no longer hold."""
 
 
+class Interrupted(BaseException):
+    """Ctrl-C or SIGTERM has come while the run is fit to be saved. It crosses the user's loader and loss."""
+
+
 def unknown(kind: str, name: str, known: Iterable[str]) -> ValueError:
     """The error for a misspelt name."""
     choices = sorted(known)

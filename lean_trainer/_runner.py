@@ -1,5 +1,6 @@
 """Keeps watch over the steps: picks a plan for each batch, and finds a leaner one when it fails."""
 
+import functools
 import logging
 import warnings
 import weakref
@@ -22,6 +23,7 @@ from lean_trainer._optim.groups import step_additions
 from lean_trainer._planning.plan import Plan
 from lean_trainer._planning.planner import Leaner, Planner, Wishes
 from lean_trainer._planning.sandbox import released
+from lean_trainer._planning.split_proof import fails_whole
 from lean_trainer._preparation import prepared
 from lean_trainer._reach.inventory import Inventory
 from lean_trainer._repertoire import Entry, Repertoire
@@ -114,7 +116,7 @@ class Runner:
                         step.passes.audit.learning = not entry.steps
                     outcome = step.run(batches, known)
             except (Exception, DoubleBackward, Uninvited, Setback) as error:
-                cause = _cause(error, entry.plan, in_a_piece=step is not None and step.passes.in_a_piece)
+                cause = _cause(error, entry.plan, functools.partial(self._is_the_cuts_fault, error, step, batches))
                 if cause is None:
                     raise
                 if step is not None:
@@ -139,6 +141,12 @@ class Runner:
             "The weights are those of the last whole update. Raise the budget or free some memory.",
             int(self._job.meter.budget / _LEANER),
         )
+
+    def _is_the_cuts_fault(self, error: BaseException, step: Step | None, batches: Sequence[Any]) -> bool:
+        """A whole batch that fails in the same way has a fault of its own. One rank cannot try that alone."""
+        if step is None or not step.passes.in_a_piece or step.spoilt or self._job.world.size > 1:
+            return False
+        return not any(fails_whole(self._job, step.setup, batch, type(error)) for batch in batches)
 
     def _size_of(self, batches: Sequence[Any]) -> Size:
         """All ranks see the same size, and so make the same choices."""
@@ -285,7 +293,7 @@ class Runner:
         return self._in_force[1]
 
 
-def _cause(error: BaseException, plan: Plan, *, in_a_piece: bool) -> BaseException | None:
+def _cause(error: BaseException, plan: Plan, is_the_cuts_fault: Callable[[], bool]) -> BaseException | None:
     """What another plan could avoid. An error of the user's own comes back when the next plan is made."""
     if isinstance(error, RankFailure):
         return None
@@ -294,7 +302,9 @@ def _cause(error: BaseException, plan: Plan, *, in_a_piece: bool) -> BaseExcepti
     suspects = [strategy for strategy in plan.strategies if strategy._accelerates and not strategy._idle]
     if suspects and isinstance(error, RuntimeError):
         return Unsuitable(suspects[-1].name, f"a step fails under it ({summary(error)})")
-    return Unsuitable(Microbatch.name, f"the model fails on a piece ({summary(error)})") if in_a_piece else None
+    return (
+        Unsuitable(Microbatch.name, f"the model fails on a piece ({summary(error)})") if is_the_cuts_fault() else None
+    )
 
 
 def _refuse_retry(step: Step, error: BaseException) -> None:

@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 
 from lean_trainer._recipes import batches as _batches
 from lean_trainer._recipes import byte_model as _bytes
+from lean_trainer._recipes import classifiers as _classifiers
 from lean_trainer._recipes import image_folders as _folders
 from lean_trainer._recipes import images as _images
 from lean_trainer._recipes import labels as _labels
@@ -96,14 +97,14 @@ def text_data(
     return _batches.loaders(*parts, batch_size, None) | {"processor": processor}
 
 
-def text_classifier(name: str, classes: Sequence[str] | int | None = None, *, options: _Options = None) -> nn.Module:
-    """A pretrained encoder, such as T5's without its decoder, with a linear head on the mean over tokens.
+def text_classifier(
+    name: str, classes: Sequence[str] | int | None = None, *, head: _classifiers.Head = "auto", options: _Options = None
+) -> nn.Module:
+    """A pretrained text model with a head for `classes`. Without them it loads one that has been saved.
 
-    Without `classes` it loads one that has been saved.
+    The head is transformers' own, which its pipeline runs, or with `head="mean"` a linear one on the mean over tokens.
     """
-    settings = _pretrained.head_for(classes) | dict(options or {})
-    tagger = _pretrained.load("AutoModelForTokenClassification", name, "name", "text", **settings)
-    return _pretrained.MeanOverTokens(tagger)
+    return _classifiers.text_classifier(name, classes, head, options or {})
 
 
 def table_data(

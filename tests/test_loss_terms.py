@@ -118,7 +118,7 @@ def test_terms_in_proportion_take_no_extra_pass(capsys):
 def test_counts_on_a_device(card, kind, strategies):
     model, batches = TwoHeads(), labelled(rows=[16] * 6)
     reference, ours = reference_on(card, model, joined(batches, 2), loss_of(kind)), copy.deepcopy(model)
-    options = {"optimizer": sgd, "accumulate": 2, "fidelity": "exact", "strategies": strategies}
+    options = {"optimizer": sgd, "accumulate": 2, "exclude": ["half", "autocast"], "strategies": strategies}
     with_loss(loss_of(kind))(ours, **options, quiet=True).fit([moved(batch, "cpu") for batch in batches])
     assert drift(ours, reference, model) < 1e-4
 

@@ -206,7 +206,7 @@ def test_packed_documents_train_and_evaluate_as_the_models_own_setting_says(use_
     model.config.use_cache = use_cache
     trainer = compare(model, batches, strategies=["checkpointing"], tolerance=1e-4).trainer
     trainer.model.model.layers[0].self_attn.register_forward_pre_hook(
-        lambda module, args, kwargs: caches.append(kwargs["past_key_values"]), with_kwargs=True
+        lambda module, args, kwargs: caches.append(kwargs.get("past_key_values")), with_kwargs=True
     )
     loss, (output,) = trainer.evaluate(batches[:1])["loss"], trainer.predict(batches[:1])
     assert caches == [None, None]

@@ -18,6 +18,8 @@ class Count:
     value: float | None = None
     #: Its form, and the id of the nearest parameter.
     identity: tuple[Hashable, int] | None = None
+    #: Whether its kind goes by its looks alone.
+    guessed: bool = False
 
 
 @dataclass
@@ -61,10 +63,11 @@ class Shares:
             self.of = [[1.0] * len(each.terms) for each in passes]
         for column in columns or ():
             terms = [passes[i].terms[j] for i, j in column]
+            known = [term for term in terms if not term.guessed] or terms
             # What looked like a constant on a few rows may have been a count that was clamped in Python.
-            is_sum = all(term.kind == SUM and close(term.divisor, terms[0].divisor) for term in terms)
+            is_sum = all(term.kind == SUM and close(term.divisor, known[0].divisor) for term in known)
             count = sum(term.counted for term in terms) or max(term.divisor for term in terms)
-            if terms[0].kind != FIXED:
+            if known[0].kind != FIXED:
                 self.counted |= is_sum or bool(count)
                 for (i, j), term in zip(column, terms, strict=True):
                     self.of[i][j] = 1.0 if is_sum else count and term.divisor / count
@@ -124,7 +127,5 @@ def _columns(passes: Sequence[Pass]) -> list[list[tuple[int, int]]] | None:
                 return None
             places = [identities.index(term.identity) for term in each.terms]
         for j, place in enumerate(places):
-            if (each.terms[j].kind == FIXED) != (longest[place].kind == FIXED):
-                return None
             columns[place].append((i, j))
     return columns

@@ -39,10 +39,10 @@ def _pass_of(
     if not terms or (weighting and weighting.whole):
         kind = weighting.kinds[0] if weighting and weighting.whole else ROWS
         return Pass(value, rows(), [Count(kind, *[1 if kind == SUM else rows()] * 2)], metrics)
-    kinds = weighting.kinds if weighting and len(weighting.kinds) == len(terms) else kinds_by_looks(terms)
+    known = weighting.kinds if weighting and len(weighting.kinds) == len(terms) else None
     totals = {total.item() for total in loss.scalars.totals} if loss.scalars else set()
     counts = []
-    for term, kind in zip(terms, kinds, strict=True):
+    for term, kind in zip(terms, known or kinds_by_looks(terms), strict=True):
         own = term.value_in(loss.scalars)
         divisor = counted = rows() if kind == ROWS else term.count
         if kind == INVERSE:
@@ -53,7 +53,7 @@ def _pass_of(
                 divisor = counted = 0
             elif term.count == 1 and 0 in totals and 1 not in totals:
                 counted = 0
-        counts.append(Count(MEAN if kind == INVERSE else kind, divisor, counted, own, term.identity()))
+        counts.append(Count(MEAN if kind == INVERSE else kind, divisor, counted, own, term.identity(), not known))
     means = [count.divisor for count in counts if count.kind == MEAN]
     return Pass(value, means[0] if means else rows(), counts, metrics)
 

@@ -194,7 +194,8 @@ def _number(value: Any) -> float:
 
 def _number_or_tensor(value: Any) -> Any:
     if isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex() and link.is_remote(value.device):
-        return value.detach().reshape(()).double()
+        with _torch.unobserved():
+            return value.detach().reshape(()).double()
     return _number(value)
 
 
@@ -217,7 +218,7 @@ class Scalars(_torch.TorchDispatchMode):
         single = type(first) is Tensor and first.layout is torch.strided and first.numel() == 1
         if single and _torch.op_name(op) in ("sum", "count_nonzero"):
             self.totals.append(first.clone())
-        # An operator's node is made just before it runs.
-        if (newest := _torch.graph_nodes_made() - 1) not in self._results:
+        # An operator's node is made just before it runs. Hooks for what it saves come between, without gradients.
+        if torch.is_grad_enabled() and (newest := _torch.graph_nodes_made() - 1) not in self._results:
             self._results[newest] = first.clone() if single and first.is_floating_point() else None
         return result

@@ -1,7 +1,7 @@
 """Shows the user's code the weights that a plain loop would have, whatever format and place a plan keeps them in."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,7 +57,7 @@ class TrueWeights(TorchFunctionMode):
         self._weights, self._allowance = weights, allowance
         self._upcast: dict[Tensor, _Upcast] = {}
         self._bytes = 0
-        self._shown, self._hidden = False, 0
+        self._hidden = 0
 
     @property
     def is_hidden(self) -> bool:
@@ -65,15 +65,15 @@ class TrueWeights(TorchFunctionMode):
 
     @contextmanager
     def shown(self) -> Iterator[None]:
-        if self._shown or not self._weights.is_arranged or not (self._weights.masters or self._weights.away):
+        if not (self._weights.is_arranged and (self._weights.masters or self._weights.away)):
             yield
             return
-        self._shown = True
+        hidden, self._hidden = self._hidden, 0
         try:
-            with self:
+            with nullcontext() if self in _torch.function_modes() else self:
                 yield
         finally:
-            self._shown = False
+            self._hidden += hidden
             self._downcast(list(self._upcast))
 
     @contextmanager

@@ -117,7 +117,8 @@ class FlowRecorder(_torch.TorchDispatchMode):
         for key in storage_ids(made):
             self._writer.pop(key, None)  # The address of a storage that has died.
             self._selected.pop(key, None)
-        self.nodes.setdefault(_torch.graph_nodes_made() - 1, bool(sources))
+        if torch.is_grad_enabled():
+            self.nodes.setdefault(_torch.graph_nodes_made() - 1, bool(sources))
         if sources:
             self._note_selection(op, named, made)
         if sources and known_row_wise.on:

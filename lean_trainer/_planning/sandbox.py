@@ -40,7 +40,11 @@ def sandbox(job: Job, setup: Setup, batches: Sequence[Any], *, guarded: bool = T
     effects = Effects()
     with warnings.catch_warnings(), job.others_frozen():
         warnings.simplefilter("ignore")  # They may be about a cut that is then dropped. A real step gives its own.
-        with replaying(job.reachable()) as drawn, _undone(job, setup, batches, effects, guarded=guarded):
+        with (
+            replaying(job.reachable()) as drawn,
+            _undone(job, setup, batches, effects, guarded=guarded),
+            job.interruptible(),
+        ):
             yield effects
     effects.iterator = str(drawn[0]) if drawn else ""
 

@@ -236,5 +236,18 @@ def prove_split(job: Job, strategies: Sequence[Strategy], batch: Any, piece_rows
     raise _refusal(reason or "there is no room to compare a split batch with a whole one")
 
 
+def fails_whole(job: Job, setup: Setup, batch: Any, kind: type[BaseException]) -> bool:
+    """Whether the forward pass raises such an error on all rows too. It keeps no activation, so it may well fit."""
+    job.weights.conceal()
+    try:
+        with job.meter.watch(), sandbox(job, setup, [batch]), forgetting():
+            Forward(job, setup)(batch)
+    except Exception as error:
+        return type(released(error)) is kind
+    finally:
+        job.weights.reveal()
+    return False
+
+
 def _refusal(reason: str) -> Unsuitable:
     return Unsuitable(Microbatch.name, reason)

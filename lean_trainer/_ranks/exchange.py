@@ -209,7 +209,7 @@ class Exchange:
                 parameter.grad = parameter.grad.to_sparse(1)
         if any(hooked for _, _, hooked in reports):
             squares = self.gather("the gradients after their hooks", self._square_after_hooks())
-        norm = torch.tensor(math.sqrt(sum(squares)), dtype=torch.float64)
+        norm = torch.tensor(math.sqrt(sum(squares)), dtype=torch.float64, device="cpu")
         self.result = Joint(self._tally.counted, norm, self._tally.figures())
 
     def _square_after_hooks(self) -> float:

@@ -35,7 +35,7 @@ _CONTAINERS = (dict, list, set, deque, tuple, frozenset)
 _CODE = (types.FunctionType, types.BuiltinFunctionType, types.ModuleType, type, property, staticmethod, classmethod)
 _PLAIN = (types.SimpleNamespace, argparse.Namespace, collections.UserDict, collections.UserList, collections.ChainMap)
 #: A loader's place belongs to the loop, and a mode watches a step without being part of it.
-_CLOSED = (DataLoader, _torch.TorchDispatchMode, TorchFunctionMode)
+_CLOSED = (DataLoader, _torch.LoaderIterator, _torch.TorchDispatchMode, TorchFunctionMode)
 #: A library's object with one of these talks to the outside, and winding it back would corrupt it.
 _RESOURCES = (
     threading.Thread,
