@@ -65,6 +65,8 @@ class Feed:
         self.served = 0
         #: Whether anything runs between steps that could change what the loader gives next, or read its position.
         self.hooked = True
+        #: Whether no hook can write to the batches of a list.
+        self.untouched = False
         self.remembers = False
         self.watch: Callable[[], AbstractContextManager[Any]] = nullcontext
         #: Surrounds each wait for the loader that a signal may cut short.
@@ -179,7 +181,7 @@ class Feed:
         """The next update's batches, if fetching them early cannot change them or lose them."""
         loader, taken = self._loader, self._taken or 0
         if isinstance(loader, list | tuple):
-            return list(loader[taken : taken + self._accumulate])
+            return list(loader[taken : taken + self._accumulate]) if self.untouched else []
         early = isinstance(loader, DataLoader) and (loader.num_workers > 0 or not self.hooked)
         if early and self._ahead is None and self.has_steps() and not (self.remembers and self._keeps_its_place):
             try:

@@ -6,7 +6,12 @@ from contextlib import nullcontext
 from typing import Any
 
 from lean_trainer._job import Job
+from lean_trainer._reach.inventory import Inventory
+from lean_trainer._reach.origin import is_ours
 from lean_trainer.callbacks.base import Callback
+
+#: What is no larger is a hook's own bookkeeping. A batch that is sent ahead has a megabyte.
+_SMALL_BYTES = 1 << 12
 
 
 def overrides(instance: object, base: type, name: str) -> bool:
@@ -40,6 +45,14 @@ class Hooks:
     def listeners(self, hook: str) -> list[Any]:
         own = [self._trainer] if overrides(self._trainer, self._base, hook) else []
         return own + [callback for callback in self._trainer.callbacks if overrides(callback, Callback, hook)]
+
+    def may_reach_data(self, job: Job) -> bool:
+        """A write through NumPy or `.data` leaves no mark, so a batch within a hook's reach is not sent ahead."""
+        names = ("on_step_end", "on_validation_end")
+        hooks = (getattr(owner, name) for name in names for owner in self.listeners(name))
+        found = Inventory({"hooks": [hook for hook in hooks if not is_ours(hook)]}, job.findings.written)
+        values = [*(t for t in found.loose if t.is_cpu and not t.is_nested), *found.small_arrays, *found.large_arrays]
+        return bool(found.long) or any(value.nbytes > _SMALL_BYTES for value in values)
 
     def stateful(self) -> dict[str, Any]:
         """Those with a state for checkpoints, by a name that does not depend on which other kinds there are."""

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lean_trainer import _batches, _gradient_hooks, _torch
+from lean_trainer import _batches, _torch
 from lean_trainer._audit import Audit
 from lean_trainer._costs.cost import WIDE_SUM_PASSES
 from lean_trainer._errors import OtherCode, Unsuitable
@@ -21,7 +21,7 @@ from lean_trainer._losses.objective import Loss
 from lean_trainer._losses.shares import Shares
 from lean_trainer._losses.tally import QuietTally, Tally, UnevenTerms
 from lean_trainer._memory import link
-from lean_trainer._optim import gradients
+from lean_trainer._optim import gradient_hooks, gradients
 from lean_trainer._optim.far_gradients import FarGradients
 from lean_trainer._optim.layout import Layout
 from lean_trainer._ranks.exchange import Exchange, Joint
@@ -105,7 +105,7 @@ class Passes:
                 if last:
                     (exchange.before_last_backward if exchange else tally.close)()
                 if isinstance(weight := tally.weight(), Tensor) or weight:
-                    with nullcontext() if whole else _gradient_hooks.held_back(self._parameters):
+                    with nullcontext() if whole else gradient_hooks.held_back(self._parameters):
                         self._backward(loss.pop(), weight * scale)
                 loss.clear()
                 if wide:
@@ -114,7 +114,7 @@ class Passes:
         if exchange and exchange.result:
             return exchange.result
         if not whole:
-            _gradient_hooks.deliver(self._arriving, self.far, tally.correction / scale, scaled=scale != 1)
+            gradient_hooks.deliver(self._arriving, self.far, tally.correction / scale, scaled=scale != 1)
         return tally
 
     def _tally(self, groups: list[list[Any]], past: Snapshot | None) -> tuple[Tally, bool]:

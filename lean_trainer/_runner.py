@@ -11,7 +11,7 @@ from itertools import chain
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from lean_trainer._audit import Audit
 from lean_trainer._batches import Size
@@ -66,7 +66,7 @@ class Runner:
         self._audits: dict[Plan, Audit] = {}
         #: The inventories that the next step starts from, and the model's parts when the first of them was made.
         self._inventories: list[Inventory] = []
-        self._parts: tuple[weakref.ref[Inventory], list[nn.Module], list[Tensor]] | None = None
+        self._parts: tuple[weakref.ref[Inventory], list[nn.Module], list[nn.Parameter]] | None = None
 
     def close(self) -> None:
         self._in_force, self._inventories = None, []

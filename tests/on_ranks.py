@@ -128,12 +128,25 @@ def terms_with_counts_of_their_own():
         return F.cross_entropy(model(batch[0]), batch[1], reduction="sum") + model[0].weight.square().sum()
 
     batches = [[*batch, torch.tensor([0, -100, -100, -100, 1, 0, 1, 1])] for batch in classes(8)]
-    reference, ours = (copy.deepcopy(model := tower(1)), copy.deepcopy(model))
-    plain_loop(reference, batches, two_heads)
-    with_loss(two_heads)(ours, optimizer=sgd, fidelity="exact", quiet=True).fit(own(batches))
+    for loss in (two_heads, penalised):
+        check(tower(1), batches, loss=loss)
+        ours = with_loss(loss)(model := tower(1), quiet=True)
+        assert ours.evaluate(own(batches[:1]))["loss"] == pytest.approx(loss(model, batches[0]).item(), rel=1e-5)
+    ours, reference = copy.deepcopy(model), copy.deepcopy(model)
+    plain_loop(reference, [list(map(torch.cat, zip(*batches, strict=True)))], two_heads)
+    with_loss(two_heads)(ours, optimizer=sgd, accumulate=3, fidelity="exact", quiet=True).fit(own(batches))
     assert drift(ours, reference, model) < 1e-4
-    with pytest.warns(UserWarning, match="may differ from that of the joined batch"):
-        with_loss(penalised)(ours, fidelity="exact", quiet=True).fit(own(batches), steps=1)
+
+
+def gradient_hooks_see_the_joined_gradient():
+    model, batches = tower(1), classes(8)
+    for way in ("ddp", "shard_optimizer"):
+        ours, reference = copy.deepcopy(model), copy.deepcopy(model)
+        for parameter in (*ours.parameters(), *reference.parameters()):
+            parameter.register_hook(lambda grad: grad.clamp(-0.02, 0.02))
+        plain_loop(reference, batches, clip_norm=0.1)
+        Trainer(ours, optimizer=sgd, clip_norm=0.1, strategies=[way], quiet=True).fit(own(batches))
+        assert drift(ours, reference, model) < 1e-4
 
 
 def with_other_strategies():

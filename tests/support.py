@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import queue
 import random
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -276,10 +277,15 @@ class FourBit(nn.Linear):
         return F.linear(x, ((levels.float() - 8) * self.state.scales).to(x.dtype), self.bias.to(x.dtype))
 
 
-class Fault(Callback):
-    """Runs out of memory once: at the given call of `strike`, counted from the start of the given step."""
+class Fault(Callback, TorchDispatchMode):
+    """Runs out of memory once: at the given call of `strike`, counted from the start of the given step.
+
+    As a context it strikes at each operator that allocates. A dispatch mode is no state of the step, so no retry
+    winds it back.
+    """
 
     def __init__(self, step, call):
+        super().__init__()
         self.step, self.call = step, call
         self.remaining, self.struck = None, False
 
@@ -294,13 +300,23 @@ class Fault(Callback):
                 self.struck = True
                 raise torch.OutOfMemoryError("injected")
 
-
-class FailingOperator(TorchDispatchMode):
-    def __init__(self, fault):
-        super().__init__()
-        self.fault = fault
-
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if not op.is_view and not op._schema.is_mutable and op.namespace == "aten":  # Those that allocate.
-            self.fault.strike()
+        if not op.is_view and not op._schema.is_mutable and op.namespace == "aten":
+            self.strike()
         return op(*args, **(kwargs or {}))
+
+
+class Outside:
+    """A list that the trainer can neither see nor put back, for counting how often it really runs something."""
+
+    def __init__(self):
+        self._items = queue.SimpleQueue()
+
+    def append(self, item):
+        self._items.put(item)
+
+    def __len__(self):
+        return self._items.qsize()
+
+    def take(self):
+        return [self._items.get() for _ in range(len(self))]

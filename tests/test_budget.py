@@ -8,6 +8,7 @@ import pytest
 import torch
 from support import (
     Language,
+    Outside,
     Residual,
     adamw,
     assert_same_bits,
@@ -95,7 +96,7 @@ def test_with_room_to_spare_nothing_is_added():
 
 def test_only_as_many_blocks_are_recomputed_as_the_budget_needs():
     def forwards_in_last_step(share):
-        calls = []
+        calls = Outside()
 
         class Counted(Residual):
             def forward(self, x):
@@ -104,8 +105,7 @@ def test_only_as_many_blocks_are_recomputed_as_the_budget_needs():
 
         class Counting(Trainer):
             def on_step_end(self):
-                self.counted = len(calls)
-                calls.clear()
+                self.counted = len(calls.take())
 
         return compare(
             tower(12, block=Counted), classes(), share=share, exclude=["microbatch"], trainer_class=Counting

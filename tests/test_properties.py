@@ -13,7 +13,6 @@ from stateful import regression, shifted
 from support import (
     ALL_SAVERS,
     TOLERANCE,
-    FailingOperator,
     Fault,
     Residual,
     adamw,
@@ -115,7 +114,7 @@ def test_running_out_of_memory_at_any_operator(run, call):
     try:
         trainer = with_loss(loss)(model, fidelity="exact", strategies=strategies, callbacks=[fault], **options)
         seed(1)
-        with FailingOperator(fault):
+        with fault:
             trainer.fit(batches)
     except ValueError as error:
         assert any(name in str(error) for name in strategies)
@@ -193,7 +192,7 @@ def test_state_hooks_and_later_batches(factory, hooks, later, share, call):
     (model, loss, kept), fault = build(), Fault(step=1 if call else -1, call=call)
     trainer = with_loss(loss)(model, budget, fidelity="exact", callbacks=[fault], quiet=True, **options)
     seed(1)
-    with contextlib.suppress(*[BudgetError] * bool(share)), FailingOperator(fault):
+    with contextlib.suppress(*[BudgetError] * bool(share)), fault:
         trainer.fit(batches)
     event(f"steps: {trainer.state.step}")
     found, (reference, loss, expected) = copy.deepcopy(kept()), build()

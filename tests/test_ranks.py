@@ -13,7 +13,13 @@ pytestmark = pytest.mark.slow
 
 
 def test_two_ranks_train_as_one_process_on_the_joined_batch(tmp_path):
-    same = ["uneven_labels", "unused_parameters_and_sums", "terms_with_counts_of_their_own", "one_overflow_decision"]
+    same = [
+        "uneven_labels",
+        "unused_parameters_and_sums",
+        "terms_with_counts_of_their_own",
+        "gradient_hooks_see_the_joined_gradient",
+        "one_overflow_decision",
+    ]
     data = ["a_data_loader_is_dealt", "each_sample_counts_once"]
     memory = ["eleven_bytes_a_parameter", "sharded_weights_need_less_and_are_whole_for_hooks"]
     plans = ["one_plan_for_different_budgets", "a_gradient_penalty_rules_out_sharded_weights"]

@@ -1,6 +1,8 @@
 """A recomputed block sees the past, and changes nothing twice."""
 
 import random
+import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -110,23 +112,24 @@ def test_a_generator_outside_the_model_is_replayed():
     compare(tower(block=lambda w: Residual(w, Noisy())), classes(), share=0.5, optimizer=reseeding, tolerance=1e-6)
 
 
-def test_a_block_that_cannot_be_replayed_is_left_alone():
-    context = {"sign": 1}
+@pytest.mark.parametrize("reachable", [True, False])
+def test_a_block_that_reads_a_setting_gets_it_back_or_is_left_alone(reachable):
+    context = SimpleNamespace() if reachable else threading.local()
 
-    class ReadsGlobal(nn.Module):
+    class ReadsSetting(nn.Module):
         def forward(self, x):
-            return x * context["sign"]
+            return x * context.sign
 
     def loss(model, batch):
-        context["sign"] = -1
+        context.sign = -1
         first = default_loss(model, batch)
-        context["sign"] = 1
+        context.sign = 1
         return first
 
     model = tower(10)
-    model[2].middle = ReadsGlobal()
+    model[2].middle = ReadsSetting()
     run = compare(model, classes(), loss=loss, share=0.5, exclude=["microbatch"], tolerance=1e-6)
-    assert "differs from its first" in str(run.result.plan)
+    assert ("differs from its first" in str(run.result.plan)) is not reachable
 
 
 class Adapted(nn.Module):

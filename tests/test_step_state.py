@@ -11,7 +11,6 @@ import torch
 import torch.nn.functional as F
 from stateful import LOSSES, regression, shifted
 from support import (
-    FailingOperator,
     Fault,
     Residual,
     assert_same_bits,
@@ -49,7 +48,7 @@ def test_trials_a_retry_and_a_second_pass_leave_no_trace(kind):
     model, batches, fault = tower(2), regression(), Fault(step=2, call=25)
     reference, expected = plainly(LOSSES[kind], model, batches, clip_norm=1.0)
     loss, kept = LOSSES[kind]()
-    with FailingOperator(fault):
+    with fault:
         ours, _ = fitted(loss, model, batches, clip_norm=1.0, strategies=["step_in_backward"], callbacks=[fault])
     assert fault.struck
     assert drift(ours, reference, model) < 1e-4

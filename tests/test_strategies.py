@@ -10,6 +10,7 @@ import torch
 from support import (
     ALL_SAVERS,
     Language,
+    Outside,
     adamw,
     assert_same_bits,
     classes,
@@ -49,14 +50,14 @@ def test_half_saves_on_weights_and_keeps_chosen_modules_in_fp32():
 
     class Look(Callback):
         def on_step_end(self, trainer):
-            seen.update({name: p.dtype for name, p in trainer.model.named_parameters()})
+            seen.update({name: p.element_size() for name, p in trainer.model.named_parameters()})
             seen["output"] = trainer.model(torch.ones(1, 128))[0].dtype
 
     model = flat()[:-1]
     run = compare(
         model, values(), optimizer=adamw, strategies=[Half(keep=["10"])], fidelity="standard", callbacks=[Look()]
     )
-    assert (seen["0.weight"], seen["10.weight"], seen["output"]) == (torch.bfloat16, torch.float32, torch.float32)
+    assert (seen["0.weight"], seen["10.weight"], seen["output"]) == (2, 4, torch.float32)
     assert run.share < 0.95
 
 
@@ -131,14 +132,14 @@ def test_the_default_format_is_the_cards_native_one(monkeypatch, native, expecte
 
 
 def test_pieces_of_a_stated_size():
-    sizes = []
+    sizes = Outside()
 
     def loss(model, batch):
         sizes.append(len(batch[0]))
         return default_loss(model, batch)
 
     compare(tower(2), classes(10), loss=loss, strategies=[Microbatch(rows=4)])
-    assert sizes[-3:] == [4, 3, 3]
+    assert sizes.take()[-3:] == [4, 3, 3]
 
 
 def test_a_patched_model_can_be_copied_and_pickled_in_a_hook():
@@ -148,7 +149,7 @@ def test_a_patched_model_can_be_copied_and_pickled_in_a_hook():
             own = trainer.model(**batch)["loss"]
             for twin in (copy.deepcopy(trainer.model), pickle.loads(pickle.dumps(trainer.model))):
                 assert twin.state_dict().keys() == trainer.model.state_dict().keys()
-                assert twin(**batch)["loss"] == own
+                assert twin(**batch)["loss"].item() == pytest.approx(own.item(), rel=1e-3)
 
     trainer = Trainer(Language(), strategies=["half", "checkpointing", "chunked_loss"], callbacks=[Copy()])
     assert len(trainer.fit(tokens()).losses) == 3

@@ -7,7 +7,20 @@ import torch
 import torch.nn.functional as F
 import transformers
 from stateful import regression
-from support import compare, default_loss, drift, flat, in_force, plain_loop, reference_on, seed, sgd, tower, values
+from support import (
+    compare,
+    compare_on,
+    default_loss,
+    drift,
+    flat,
+    in_force,
+    plain_loop,
+    reference_on,
+    seed,
+    sgd,
+    tower,
+    values,
+)
 from torch import nn
 
 from lean_trainer import Trainer
@@ -206,10 +219,11 @@ def test_packed_documents_train_and_evaluate_as_the_models_own_setting_says(use_
     model.config.use_cache = use_cache
     trainer = compare(model, batches, strategies=["checkpointing"], tolerance=1e-4).trainer
     trainer.model.model.layers[0].self_attn.register_forward_pre_hook(
-        lambda module, args, kwargs: caches.append(kwargs.get("past_key_values")), with_kwargs=True
+        lambda module, args, kwargs: caches.append(any(isinstance(v, transformers.Cache) for v in kwargs.values())),
+        with_kwargs=True,
     )
     loss, (output,) = trainer.evaluate(batches[:1])["loss"], trainer.predict(batches[:1])
-    assert caches == [None, None]
+    assert caches == [False, False]
     expected = trainer.model.eval()(**batches[0])
     assert (loss, output.past_key_values) == (pytest.approx(expected.loss.item(), rel=1e-5), None)
     torch.testing.assert_close(output.logits, expected.logits)
@@ -221,3 +235,40 @@ def test_a_loss_that_goes_on_from_the_cache_keeps_it():
         return model(rest, labels=rest, past_key_values=model(prefix).past_key_values).loss
 
     assert "checkpointing" in compare(llama(), packed(), loss=loss, strategies=["checkpointing"], tolerance=1e-4).names
+
+
+@pytest.mark.parametrize("causal", [True, False])
+def test_metrics_get_the_labels_that_the_models_own_loss_pairs_its_outputs_with(causal):
+    def accuracy(output, target):
+        return (output.argmax(-1) == target)[target != -100].float().mean()
+
+    shape = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.BertConfig(vocab_size=60, **shape)
+    model, ids = llama() if causal else transformers.BertForMaskedLM(config), torch.arange(3, 19).view(2, 8)
+    batch = {"input_ids": ids, "labels": ids.masked_fill(ids == 12, -100)}
+    trainer = Trainer(model, lr=2e-2, metrics={"accuracy": accuracy}, quiet=True)
+    trainer.fit([batch] * 25)
+    assert trainer.evaluate([batch])["accuracy"] == 1
+
+
+def test_a_write_to_a_weight_on_the_host_that_begins_between_two_checks_is_not_lost(card):
+    class Shrinks(nn.Linear):
+        def forward(self, x):
+            if x[0, 0] == 9:
+                self.weight.data[0] *= 0.5
+            return super().forward(x)
+
+    model, batches = nn.Sequential(Shrinks(256, 256), *flat(256, 2)), values(4, 256, count=7)
+    batches[6][0][0, 0] = 9
+    compare_on(card, model, batches, ["offload_weights"], optimizer=sgd)
+
+
+def test_a_hook_that_writes_one_entry_of_the_next_batch_through_numpy_is_obeyed(card):
+    class Edits(Trainer):
+        def on_step_end(self):
+            batches[-1][0].numpy()[12_345, 3] = 1e4
+
+    model, batches = tower(1), regression(1 << 15, count=2)
+    ours = copy.deepcopy(model)
+    losses = Edits(ours, optimizer=lambda p: torch.optim.Adam(p, fused=True), fidelity="exact").fit(batches).losses
+    assert losses[1] > 10 * losses[0]

@@ -77,7 +77,7 @@ def test_a_later_batch_with_another_structure_is_checked_again():
     def loss(model, batch):
         return total(model, batch) / (1 if batch["boxes"] is None else max(1, sum(map(len, batch["boxes"]))))
 
-    batches = with_objects()
+    batches = with_objects(256)
     batches[0]["boxes"] = None
     assert "microbatch" in compare(tower(), batches[:1], loss=loss, share=0.7).names
     assert "microbatch" not in compare(tower(), batches, loss=loss, share=0.7).names

@@ -13,10 +13,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from lean_trainer._guards import known_row_wise
 from lean_trainer._losses.terms import Scalars
 
 LossFunction = Callable[[Any, Any], Any]
 _Guess = Callable[[nn.Module, Tensor, Tensor], Tensor]
+_IGNORED = -100
 _TARGET_KEYS = ("labels", "label", "targets", "target", "y")
 
 
@@ -27,6 +29,7 @@ class Objective:
         self._doubt = "the batch has no tensor as its target"
         self._decided = False
         self._inputs: int | None = None
+        self._shifted: bool | None = None
         #: Says which loss was guessed, once one has been used.
         self.note: str | None = None
         #: Is shown each output and its target.
@@ -110,16 +113,36 @@ class Objective:
                 )
             target = keywords.pop(key)
             return self._loss(self._observed(model(**keywords), target), target)
-        output = self._observed(model(**keywords), keywords.get(key or ""))
+        output, target = model(**keywords), keywords.get(key or "")
         if isinstance(output, Tensor) and output.numel() == 1:
-            return output
+            return self._observed(output, target)
         loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
         if loss is None:
             raise ValueError(
                 f"The model returned no loss for a batch with the keys {list(keywords)}. Add the target "
                 "(often 'labels') to the batch, pass loss=, or override compute_loss(self, batch)."
             )
+        logits = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
+        if self.observer is not None and self._predicts_the_next(logits, target, loss):
+            self._observed(logits[:, :-1], target[:, 1:])  # type: ignore[index]
+        else:
+            self._observed(output, target)
         return loss
+
+    def _predicts_the_next(self, logits: Any, target: Any, loss: Tensor) -> bool:
+        """Whether the model's own loss pairs each position with the label after it, as a causal model's does."""
+        tokens = isinstance(logits, Tensor) and isinstance(target, Tensor) and target.dtype is torch.int64
+        if not (tokens and target.ndim == 2 and logits.shape[:-1] == target.shape and target.shape[1] > 1):
+            return False
+        if self._shifted is None:
+            with torch.no_grad(), known_row_wise.set():
+                labels = target.masked_fill((target < 0) | (target >= logits.shape[-1]), _IGNORED)
+                later = F.pad(labels[:, 1:], (0, 1), value=_IGNORED)
+                flat = logits.flatten(0, 1).float()
+                aligned, shifted = ((F.cross_entropy(flat, each.flatten()) - loss).abs() for each in (labels, later))
+                if shifted < aligned or aligned < shifted:
+                    self._shifted = bool(shifted < aligned)
+        return bool(self._shifted)
 
 
 def _as_keywords(batch: Any) -> Any:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from lean_trainer._losses.weighting import FIXED, SUM, close
@@ -29,7 +30,7 @@ class Pass:
     loss: Any
     weight: Any
     terms: list[Count]
-    metrics: dict[str, Any] = field(default_factory=dict)
+    metrics: dict[Any, Any] = field(default_factory=dict)
     #: What its metrics are weighted by, if not by `weight`.
     labels: int | None = None
 
@@ -72,29 +73,31 @@ class Shares:
                 for (i, j), term in zip(column, terms, strict=True):
                     self.of[i][j] = 1.0 if is_sum else count and term.divisor / count
 
-    @property
+    @cached_property
     def are_even(self) -> bool:
         """Whether one weight for each pass will do."""
         return all(close(share, shares[0]) for shares in self.of for share in shares)
 
     def figures(self) -> dict[str | None, Any]:
         """The metrics by name, and the loss under None. With nothing counted that is NaN, as in a plain loop."""
-        parts = (self._loss_of(*row) for row in zip(self._passes, self.of, self._fixed, strict=True))
         names = dict.fromkeys(name for each in self._passes for name in each.metrics)
-        return {None: sum(parts) if self.counted else math.nan} | {name: self._metric(name) for name in names}
+        return {None: self._loss() if self.counted else math.nan} | {name: self._metric(name) for name in names}
 
-    @staticmethod
-    def _loss_of(one: Pass, shares: list[float], fixed: float) -> Any:
-        if all(close(share, shares[0]) for share in shares):
-            return shares[0] and shares[0] * one.loss
-        pairs = list(zip(one.terms, shares, strict=True))
-        known = [(term.value, share) for term, share in pairs if term.value is not None]
-        rest = one.loss - sum(value for value, _ in known)
-        # An empty mean is NaN, and hides the rest.
-        if math.isnan(rest) and any(math.isnan(value) and not share for value, share in known):
-            rest = 0.0
-        others = next((share for term, share in pairs if term.value is None), fixed)
-        return sum(share * value for value, share in known if share) + (others and others * rest)
+    def _loss(self) -> Any:
+        total, rests = 0.0, []
+        for one, shares, fixed in zip(self._passes, self.of, self._fixed, strict=True):
+            known = [(t.value, share) for t, share in zip(one.terms, shares, strict=True) if t.value is not None]
+            if self.are_even:
+                total += shares[0] and shares[0] * one.loss
+                continue
+            total += sum(share * value for value, share in known if share)
+            # Constants, and terms whose values are unknown. The NaN of an empty mean hides them.
+            if not any(math.isnan(value) and not share for value, share in known):
+                own = next((share for t, share in zip(one.terms, shares, strict=True) if t.value is None), None)
+                rests.append((one.loss - sum(value for value, _ in known), own, fixed))
+        seen = sum(fixed for _, _, fixed in rests) or 1
+        weighted = ((rest, fixed / seen if own is None else own) for rest, own, fixed in rests)
+        return total + sum(rest * share for rest, share in weighted if share)
 
     def _metric(self, name: str) -> Any:
         having = [(each, shares) for each, shares in zip(self._passes, self.of, strict=True) if name in each.metrics]

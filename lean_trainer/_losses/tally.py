@@ -38,7 +38,8 @@ def _pass_of(
 ) -> Pass:
     if not terms or (weighting and weighting.whole):
         kind = weighting.kinds[0] if weighting and weighting.whole else ROWS
-        return Pass(value, rows(), [Count(kind, *[1 if kind == SUM else rows()] * 2)], metrics)
+        count = 1 if kind == SUM else rows()
+        return Pass(value, rows(), [Count(kind, count, count)], metrics)
     known = weighting.kinds if weighting and len(weighting.kinds) == len(terms) else None
     totals = {total.item() for total in loss.scalars.totals} if loss.scalars else set()
     counts = []

@@ -76,7 +76,7 @@ def terms_of(loss: Tensor, *, waiting: bool = True) -> list[Term] | None:
     if loss.grad_fn is None:
         return None
     number = _number if waiting else _number_or_tensor
-    terms, pending = [], [(loss.grad_fn, 1.0, 1.0, False)]
+    terms, pending = list[Term](), [(loss.grad_fn, 1.0, 1.0, False)]
     while pending:
         if len(terms) + len(pending) > _MOST_TERMS:
             return None

@@ -1,7 +1,7 @@
 """Shows the user's code the weights that a plain loop would have, whatever format and place a plan keeps them in."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,7 +35,7 @@ _BLIND = {
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.element_size, Tensor.is_floating_point, Tensor.is_complex),
     *(Tensor.requires_grad.__set__, Tensor.requires_grad_, Tensor.__hash__, Tensor.__len__),  # type: ignore[attr-defined]
 }
-_GET_DTYPE, _SET_GRAD = Tensor.dtype.__get__, Tensor.grad.__set__  # type: ignore[attr-defined]
+_GET_DTYPE, _SET_GRAD = Tensor.dtype.__get__, Tensor.grad.__set__  # type: ignore[attr-defined, union-attr]
 _ALIASES = {Tensor.data.__get__, Tensor.data.__set__, Tensor.detach}  # type: ignore[attr-defined]
 
 
@@ -137,6 +137,11 @@ class TrueWeights(TorchFunctionMode):
                 parameter.data = stored
                 for rows in values.slices(full, stored.device):
                     values.write(self._weights, parameter, rows, full[rows].float())
+
+
+def as_stored() -> AbstractContextManager[None]:
+    """For this package's own code, where a hook calls it."""
+    return next((mode.hidden() for mode in _torch.function_modes() if isinstance(mode, TrueWeights)), nullcontext())
 
 
 def _across_devices(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:

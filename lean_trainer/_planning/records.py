@@ -70,8 +70,10 @@ def restore_findings(findings: Findings, record: dict[str, Any]) -> None:
 
 
 def _weighting(record: dict[str, Any] | None) -> Weighting | None:
-    if record is None or "kinds" in record:
-        return record and Weighting(**record)
+    if record is None:
+        return None
+    if "kinds" in record:
+        return Weighting(**record)
     # Stored with a flag for each term: means beside constants, or else all sums.
     other = FIXED if any(record["growing"]) else SUM
     return Weighting(tuple(MEAN if grows else other for grows in record["growing"]), clamped=record["clamped"])

@@ -18,12 +18,12 @@ from lean_trainer import _batches, _torch
 from lean_trainer._batches import Size
 from lean_trainer._errors import Unsuitable, summary
 from lean_trainer._forward import Forward, applied, arrange
-from lean_trainer._gradient_hooks import held_back
 from lean_trainer._job import Job
 from lean_trainer._losses.objective import Loss
 from lean_trainer._losses.tally import Tally, UnevenTerms
 from lean_trainer._losses.terms import terms_of
 from lean_trainer._losses.weighting import Reading, Weighting
+from lean_trainer._optim.gradient_hooks import held_back
 from lean_trainer._optim.in_backward import on_gradient
 from lean_trainer._planning.python_numbers import CHANGES, HostReads, without_python_rows
 from lean_trainer._planning.row_flow import Flow, FlowRecorder, WithoutChance, coupling, may_clamp_a_count

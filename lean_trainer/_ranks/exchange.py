@@ -16,13 +16,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lean_trainer import _gradient_hooks
 from lean_trainer._errors import OtherCode
 from lean_trainer._job import Job
 from lean_trainer._losses.shares import Pass, portable
 from lean_trainer._losses.tally import Tally
 from lean_trainer._memory import link
-from lean_trainer._optim import gradients
+from lean_trainer._optim import gradient_hooks, gradients
 from lean_trainer._optim.far_gradients import FarGradients
 from lean_trainer._optim.in_backward import on_gradient
 from lean_trainer._optim.layout import Keeping
@@ -213,7 +212,7 @@ class Exchange:
         self.result = Joint(self._tally.counted, norm, self._tally.figures())
 
     def _square_after_hooks(self) -> float:
-        _gradient_hooks.deliver(self._parameters, self._far, 1 / self._scale, scaled=self._scale != 1)
+        gradient_hooks.deliver(self._parameters, self._far, 1 / self._scale, scaled=self._scale != 1)
         grads = (self._far.sums.get(p, p.grad) for p in self._job.owned(self._parameters))
         dense = (grad.coalesce().values() if grad.is_sparse else grad for grad in grads if grad is not None)
         return sum(float(torch.linalg.vector_norm(grad, dtype=full_dtype(grad.dtype))) ** 2 for grad in dense)

@@ -123,7 +123,7 @@ class GradientHooks(Variables):
         self.parameters = parameters
 
     def read(self) -> dict[tuple[int, str, int], Callable[..., Any]]:
-        found = {}
+        found: dict[tuple[int, str, int], Callable[..., Any]] = {}
         for kind in _torch.TENSOR_HOOKS:
             registries = _torch.tensor_hooks(self.parameters, kind)
             for at, registry in enumerate(registries) if any(registries) else ():
@@ -137,8 +137,8 @@ class GradientHooks(Variables):
         del getattr(self.parameters[name[0]], name[1])[name[2]]
 
 
-def contents_of(holder: Any) -> dict[Any, Any] | list[Any]:
-    """A shallow copy. No method of a subclass is called, here or in `refill`, since it may do anything."""
+def contents_of(holder: Any) -> Any:
+    """A shallow copy, as a dict or a list. Neither this nor `refill` calls a method of a subclass."""
     if isinstance(holder, Variables):
         return holder.read()
     base = base_of(holder)
@@ -229,7 +229,8 @@ def _traits(kind: type) -> tuple[bool, bool, dict[str, Any]]:
 
 
 def _of_object(value: Any) -> dict[str, Any]:
-    is_open, is_users, slots = _traits(kind := type(value))
+    kind: Any = type(value)
+    is_open, is_users, slots = _traits(kind)
     found: dict[str, Any] = {ITEMS: value} if issubclass(kind, _CONTAINERS) else {}
     if not is_open:
         return found

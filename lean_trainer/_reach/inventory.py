@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from itertools import chain
 from operator import is_
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -208,7 +208,7 @@ class Inventory:
             if type(item) in ATOMS or (role == ATTRIBUTES and key in _torch.STATE_DICT_FIELDS):
                 continue
             child = Place(place, key if type(key) in ATOMS else at, role, place.adds_up, allowance)
-            if mutable and _is_one_way(type(item)) and not isinstance(holder, set):
+            if mutable and _is_one_way(cast(Any, type(item))) and not isinstance(holder, set):
                 self.iterators.append((holder, child._replace(key=key)))
             children.append((item, child))
         self._pending += reversed(children)
@@ -303,7 +303,7 @@ class Stocktaker:
 
 def is_metric(value: object) -> bool:
     """Whether it gathers a figure over many calls, as those of torchmetrics do."""
-    return _is_metric(type(value))  # type: ignore[arg-type]
+    return _is_metric(cast(Any, type(value)))
 
 
 @lru_cache(maxsize=4096)

@@ -10,8 +10,7 @@ from pathlib import Path
 
 from lean_trainer._errors import BudgetError
 from lean_trainer._memory.sizes import format_bytes
-from lean_trainer._recipes.errors import BadArgument, Key, RecipeError, closest
-from lean_trainer._recipes.files import missing
+from lean_trainer._recipes.errors import BadArgument, Key, RecipeError, closest, missing
 from lean_trainer._recipes.recipe import Recipe, walk
 
 _PACKAGE = Path(__file__).resolve().parents[1]

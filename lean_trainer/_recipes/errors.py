@@ -1,7 +1,9 @@
 """The errors of recipes and data files, and the wording that they share."""
 
 import difflib
+import os
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 
 #: The way to a value in a recipe.
 Key = tuple[str | int, ...]
@@ -57,3 +59,13 @@ def install_hint(module: str, extra: str | None = None) -> str:
     if extra is None:
         return "Check its name, and install the package that has it."
     return f'Run `pip install ".[{extra}]"` in lean_trainer\'s source folder, or `pip install {package}`.'
+
+
+def missing(path: Path, what: str) -> str:
+    try:
+        close = closest(path.name, os.listdir(path.parent))
+    except (OSError, ValueError):
+        close = None
+    hint = f"Did you mean {str(path.parent / close)!r}?" if close else "Check the path."
+    start = "" if path.is_absolute() else f" in {Path.cwd()}"
+    return f"There is no {what} {str(path)!r}{start}. {hint}"

@@ -4,7 +4,6 @@ import codecs
 import io
 import itertools
 import json
-import os
 import shutil
 import tempfile
 import warnings
@@ -16,21 +15,11 @@ from typing import IO
 
 import charset_normalizer
 
-from lean_trainer._recipes.errors import BadArgument, closest, shown
+from lean_trainer._recipes.errors import BadArgument, missing, shown
 
 _BLOCK, _SECTOR, _SAMPLE_LINES = 2**18, 512, 200
 _NO_TEXT = (b"PK\3\4", b"\x1f\x8b", b"\xd0\xcf\x11\xe0", b"PAR1\x15", b"%PDF-")
 _NAME_ENCODING = ", or name its encoding, such as data.encoding=cp1252 or cp1251"
-
-
-def missing(path: Path, what: str) -> str:
-    try:
-        close = closest(path.name, os.listdir(path.parent))
-    except (OSError, ValueError):
-        close = None
-    hint = f"Did you mean {str(path.parent / close)!r}?" if close else "Check the path."
-    start = "" if path.is_absolute() else f" in {Path.cwd()}"
-    return f"There is no {what} {str(path)!r}{start}. {hint}"
 
 
 @dataclass

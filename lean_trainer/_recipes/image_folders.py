@@ -6,8 +6,7 @@ import warnings
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from lean_trainer._recipes.errors import BadArgument
-from lean_trainer._recipes.files import missing
+from lean_trainer._recipes.errors import BadArgument, missing
 from lean_trainer._recipes.images import images_among
 from lean_trainer._recipes.labels import Kept, gist, in_order, numbers_of, unknown_class
 

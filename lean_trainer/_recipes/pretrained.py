@@ -12,8 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lean_trainer._recipes.errors import BadArgument, install_hint
-from lean_trainer._recipes.files import missing
+from lean_trainer._recipes.errors import BadArgument, install_hint, missing
 
 
 def extra(module: str, name: str) -> Any:

@@ -4,8 +4,7 @@ import os
 import warnings
 from pathlib import Path
 
-from lean_trainer._recipes.errors import BadArgument, closest
-from lean_trainer._recipes.files import missing
+from lean_trainer._recipes.errors import BadArgument, closest, missing
 
 _SUFFIXES = (".yaml", ".yml")
 

@@ -54,7 +54,7 @@ class StepState:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._start: _Mark | None = None
-        self._classes = {_name(kind): kind for kind in _BUILT_IN}
+        self._classes: dict[str, Any] = {_name(kind): kind for kind in _BUILT_IN}
         self._missed: set[str] = set()
 
     def _roots(self) -> dict[str, Any]:
@@ -120,7 +120,7 @@ class StepState:
             return plain and (value.shape, fingerprint(self._job, value))
         if isinstance(value, np.ndarray):
             plain = value.flags.writeable and not value.dtype.hasobject
-            return plain and (value.shape, zlib.crc32(np.ascontiguousarray(value).reshape(-1).view(np.uint8)))
+            return plain and (value.shape, zlib.crc32(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data))
         if issubclass(type(value), GENERATORS):
             return repr(_crcs(_dice.states({"": value})))
         return frozenset(value) if isinstance(value, set | frozenset) else repr(value)
@@ -163,9 +163,9 @@ class StepState:
     def _parts_changed(
         self, value: Any, mark: _Mark, place: Place | None, depth: int
     ) -> tuple[Difference | None, bool]:
-        holders, incomplete = {}, False
+        holders, incomplete = dict[str, Any](), False
         for role, (_, parts) in self._parts(value).items():
-            before, changed = mark.parts.get(role, {}), {}
+            before, changed = mark.parts.get(role, {}), dict[Any, Difference]()
             for key, item in parts.items():
                 try:
                     found, lacking = self._changed(item, before.get(key), Place(place, key, role), depth + 1)
@@ -260,7 +260,7 @@ class StepState:
             ),
             object,
         )
-        value: Any = base.__new__(kind)  # type: ignore[call-overload]
+        value: Any = base.__new__(kind)
         if base is deque:
             deque.__init__(value, (), difference["maxlen"])
         elif base is defaultdict:

@@ -66,7 +66,7 @@ class Recomputer:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of a patched model gets a recomputer that is never switched on."""
-        return Recomputer, (self.device, Writes(), bool, frozenset())
+        return Recomputer, (self.device, None, bool, frozenset())
 
     def run(
         self,

@@ -6,6 +6,7 @@ its place, wherever in the model the call is, and the copy's gradient flows to t
 
 import functools
 import math
+import operator
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -22,6 +23,7 @@ from lean_trainer._errors import Unsuitable
 from lean_trainer._guards import fetching_weights, named_arguments, written_tensors
 from lean_trainer._memory import link
 from lean_trainer._memory.storages import storage_ids, tensors_in
+from lean_trainer._optim.true_weights import as_stored
 from lean_trainer._optim.weights import Weights
 from lean_trainer.strategies._fetching import Fetch, FetchForHook, Shares
 from lean_trainer.strategies._holding import holding
@@ -67,6 +69,11 @@ class WeightStream(TorchFunctionMode):
     @contextmanager
     def pass_of_a_hook(self) -> Iterator[None]:
         """Between steps the parameters show their values on the host, and the hook may go on to write to them."""
+        with as_stored(), self._fetching_for_a_hook():
+            yield
+
+    @contextmanager
+    def _fetching_for_a_hook(self) -> Iterator[None]:
         self._weights.make_whole()
         self._weights.conceal()
         self.forget()
@@ -102,6 +109,8 @@ class WeightStream(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if _writes(func) or "out" in kwargs or kwargs.get("inplace"):  # Also to a view of a copy, or to its `.data`.
+            self._refuse_writes(kwargs.get("out", args[:1]))
         if _PLAIN.issuperset(map(type, args)) and _PLAIN.issuperset(map(type, kwargs.values())):
             return func(*args, **kwargs)
         given = tensors_in((*args, *kwargs.values()))
@@ -124,6 +133,12 @@ class WeightStream(TorchFunctionMode):
         if kwargs or any(isinstance(value, list | tuple | dict) for value in args):
             args, kwargs = map_leaves(swap, (args, kwargs))
         return func(*map(swap, args), **kwargs)
+
+    def _refuse_writes(self, targets: Any) -> None:
+        for tensor in () if self._for_hook else tensors_in(targets):
+            owners = [tensor] if tensor in self._names else map(self.owner, storage_ids(tensor))
+            for parameter in (owner for owner in owners if owner is not None):
+                raise self.refusal(parameter)
 
     def _copy_of(self, parameter: Tensor) -> Tensor:
         if self._for_hook and parameter not in self._weights.away:
@@ -204,6 +219,14 @@ class WeightStream(TorchFunctionMode):
     def _drop_ahead(self) -> None:
         while self._ahead:
             self._source.wait(self._ahead.pop()[2])
+
+
+@functools.lru_cache(maxsize=4096)
+def _writes(func: Callable[..., Any]) -> bool:
+    """Whether it changes its first argument."""
+    name = getattr(func, "__name__", "")
+    augmented = name.startswith("__i") and hasattr(operator, name) and name not in ("__index__", "__invert__")
+    return augmented or name == "__setitem__" or (name.endswith("_") and name[-2] != "_" and name not in _ABOUT)
 
 
 class _Reads(_torch.TorchDispatchMode):
