@@ -319,3 +319,11 @@ def test_a_weight_that_is_used_twice_in_a_row_is_sent_ahead_both_times(pretend_c
             for index in (0, 1, 1):
                 stream.fetch(model[index])
     assert len(misses) == 1  # Nothing can be sent before a pass's first use.
+
+
+def test_the_inputs_of_recomputed_blocks_leave_the_card(pretend_card):
+    model, batches = tower(24, width=16), classes(2048, count=1)
+    kept, parked = (
+        compare_on("cpu", model, batches, ["checkpointing", *more]).peak_bytes for more in ([], ["offload_activations"])
+    )
+    assert parked < 0.85 * kept

@@ -132,10 +132,10 @@ class Frame:
             owner.stocktakers[names] = Stocktaker(lambda: dict(zip(names, modules, strict=True)), owner.written)
         with _torch.without_function_modes():
             (own,) = owner.stocktakers[names]()
-            inputs = (*self._inputs[0], *self._inputs[1].values())
-            # Tensors among the inputs have checks of their own.
-            known = {id(tensor) for tensor in tensors_in(inputs) if tensor not in owner.written}
-            given = Inventory({"input": inputs}, owner.written, known)
+            # Tensors among the inputs have checks of their own, and must stay free to leave the device.
+            named = dict(enumerate(self._inputs[0])) | self._inputs[1]
+            known = {id(tensor) for tensor in tensors_in(named) if tensor not in owner.written}
+            given = Inventory({str(k): v for k, v in named.items() if id(v) not in known}, owner.written, known)
         self._past = Snapshot([own, given], owner.device, owner.written)
         self._parameters = own.parameters
         with _torch.without_function_modes():
