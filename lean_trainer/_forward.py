@@ -98,7 +98,7 @@ class Forward:
                 if self._setup._holders:
                     contexts.enter_context(holding(self._setup._holders))
                 weighting = job.findings.weighting
-                records = self.records or (weighting is not None and weighting.clamped)
+                records = self.records or (weighting is not None and weighting.needs_scalars)
                 scalars = contexts.enter_context(Scalars()) if records else None
                 loss = self._compute(batch)
                 loss.scalars = scalars

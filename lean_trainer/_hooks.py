@@ -5,7 +5,10 @@ from collections import Counter
 from contextlib import nullcontext
 from typing import Any
 
+from torch import nn
+
 from lean_trainer._job import Job
+from lean_trainer._memory.storages import storage_ids
 from lean_trainer._reach.inventory import Inventory
 from lean_trainer._reach.origin import is_ours
 from lean_trainer.callbacks.base import Callback
@@ -46,13 +49,29 @@ class Hooks:
         own = [self._trainer] if overrides(self._trainer, self._base, hook) else []
         return own + [callback for callback in self._trainer.callbacks if overrides(callback, Callback, hook)]
 
-    def may_reach_data(self, job: Job) -> bool:
-        """A write through NumPy or `.data` leaves no mark, so a batch within a hook's reach is not sent ahead."""
-        names = ("on_step_end", "on_validation_end")
+    def look_at_state(self, job: Job) -> bool:
+        """Finds the weights of which the user keeps aliases. Returns whether no hook can reach a batch.
+
+        A write through NumPy or `.data` leaves no mark, so a batch within a hook's reach must not be sent ahead.
+        """
+        names = (name for name in vars(Callback) if name.startswith("on_"))
         hooks = (getattr(owner, name) for name in names for owner in self.listeners(name))
         found = Inventory({"hooks": [hook for hook in hooks if not is_ours(hook)]}, job.findings.written)
-        values = [*(t for t in found.loose if t.is_cpu and not t.is_nested), *found.small_arrays, *found.large_arrays]
-        return bool(found.long) or any(value.nbytes > _SMALL_BYTES for value in values)
+        loose = [
+            t
+            for each in (found, *job.reachable())
+            for t in each.loose
+            if not (isinstance(t, nn.Parameter) or t.grad_fn)
+        ]
+        shared, weights = storage_ids(loose), job.weights.parameters()
+        job.findings.written.aliased = {id(p) for p in weights if not shared.isdisjoint(storage_ids(p))}
+        values: list[Any] = [
+            *(t for t in found.loose if t.is_cpu and not t.is_nested),
+            *found.small_arrays,
+            *found.large_arrays,
+        ]
+        own = set(map(id, weights))
+        return not (found.long or any(value.nbytes > _SMALL_BYTES and id(value) not in own for value in values))
 
     def stateful(self) -> dict[str, Any]:
         """Those with a state for checkpoints, by a name that does not depend on which other kinds there are."""

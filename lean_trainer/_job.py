@@ -26,7 +26,8 @@ from lean_trainer._optim.scale import LossScale
 from lean_trainer._optim.team import Team, members_of
 from lean_trainer._optim.true_weights import TrueWeights
 from lean_trainer._optim.weights import HOST, Weights
-from lean_trainer._reach.inventory import Stocktaker, Writes
+from lean_trainer._reach.places import Writes
+from lean_trainer._reach.stocktaker import Stocktaker
 from lean_trainer._state import State
 from lean_trainer._world.courier import Courier
 from lean_trainer._world.owners import Owners

@@ -25,6 +25,7 @@ from lean_trainer._optim import gradient_hooks, gradients
 from lean_trainer._optim.far_gradients import FarGradients
 from lean_trainer._optim.layout import Layout
 from lean_trainer._ranks.exchange import Exchange, Joint
+from lean_trainer._reach.iterators import replaying
 from lean_trainer._reach.rewinding import Rewinder
 from lean_trainer._reach.snapshot import Snapshot
 from lean_trainer.strategies.base import Setup
@@ -77,22 +78,23 @@ class Passes:
         groups = [self._split(batch) for batch in batches]
         if self.exchange or sum(map(len, groups)) > 1:
             past = past or Snapshot(job.reachable(), job.device, job.findings.written)
-        self.forward.scale, self.forward.records = scale, job.findings.uneven_terms
+        # A loss that cannot be run again as it was must not fail first.
+        found = job.findings.weighting if job.world.size == 1 and job.findings.hidden_state else None
+        wary = found is not None and len(found.kinds) > 1
+        self.forward.scale, self.forward.records = scale, job.findings.uneven_terms or wary
         try:
-            return self._gather(groups, scale, past, check)
+            return self._gather(groups, scale, check)
         except UnevenTerms:
             assert past is not None
             # No rank knows of another's trials, and all must count alike.
             self.forward.records, job.findings.uneven_terms = True, not self._setup.trial
         gradients.clear(job.weights.parameters())
         past.restore()
-        return self._gather(groups, scale, past, check)
+        return self._gather(groups, scale, check)
 
-    def _gather(
-        self, groups: list[list[Any]], scale: float, past: Snapshot | None, check: Callable[[], None]
-    ) -> Tally | Joint:
+    def _gather(self, groups: list[list[Any]], scale: float, check: Callable[[], None]) -> Tally | Joint:
         job, exchange, passes = self._job, self.exchange, sum(map(len, groups))
-        tally, apart = self._tally(groups, past)
+        tally, apart = self._tally(groups)
         wide = max(passes, max(map(len, groups), default=0) * job.accumulate) >= WIDE_SUM_PASSES
         whole = passes == 1 and scale == 1 and not exchange
         with (
@@ -117,7 +119,7 @@ class Passes:
             gradient_hooks.deliver(self._arriving, self.far, tally.correction / scale, scaled=scale != 1)
         return tally
 
-    def _tally(self, groups: list[list[Any]], past: Snapshot | None) -> tuple[Tally, bool]:
+    def _tally(self, groups: list[list[Any]]) -> tuple[Tally, bool]:
         """Terms that need weights of their own get them from a forward pass ahead, unless each rank has only one."""
         job, exchange, weighting = self._job, self.exchange, self._job.findings.weighting
         passes = sum(map(len, groups))
@@ -127,12 +129,13 @@ class Passes:
             return (QuietTally if quiet else Tally)(expected, weighting), False
         if exchange and max(exchange.gather("the passes of a step", passes)) == 1:
             return Tally(expected, weighting), True
-        assert past is not None
         ahead = Tally(expected, weighting)
-        for loss, _ in self._losses(groups, ahead):
-            ahead.weight()
-            loss.clear()
-        past.restore()
+        with replaying(job.reachable()):
+            past = Snapshot(job.reachable(), job.device, job.findings.written)
+            for loss, _ in self._losses(groups, ahead):
+                ahead.weight()
+                loss.clear()
+            past.restore()
         everyones, start = exchange.everyones(ahead.passes) if exchange else (ahead.passes, 0)
         return Tally(expected, weighting, Shares(everyones).of[start:]), False
 
@@ -158,7 +161,7 @@ class Passes:
                 self.in_a_piece = False
 
     def _check_writes(self, rewinder: Rewinder) -> None:
-        rewinder.note_pass()
+        rewinder.note_pass(waiting=self._setup._audited)
         if rewinder.fault:
             raise Unsuitable(Microbatch.name, rewinder.fault)
         for name in (rewinder.writes or {}).keys() - self._job.findings.split_writes:

@@ -9,6 +9,8 @@ from typing import Any
 
 from torch import nn
 
+from lean_trainer import _torch
+
 
 @contextlib.contextmanager
 def patched(module: nn.Module, around: Callable[..., Any], *bound: Any) -> Iterator[None]:
@@ -59,7 +61,7 @@ def _method(around: Callable[..., Any]) -> Callable[..., Any]:
 
 def can_patch(module: nn.Module) -> bool:
     """False for TorchScript, whose `forward` is not a Python function."""
-    return inspect.isfunction(inspect.getattr_static(type(module), "forward", None))
+    return inspect.isfunction(_torch.forward_of(module))
 
 
 class Switch:

@@ -125,7 +125,7 @@ class Run:
         self.hooks.fire("on_fit_start")
         self.hooks.connect(self.job)
         self.feed.hooked = bool(self.hooks.listeners("on_step_end") or self.validation or self.feed.remembers)
-        self.feed.untouched = not self.hooks.may_reach_data(self.job)
+        self.feed.untouched = self.hooks.look_at_state(self.job)
         if checkpoint is not None or self.feed.remembers:
             self.step_state.begin()
         if checkpoint is not None:

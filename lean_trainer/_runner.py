@@ -3,7 +3,6 @@
 import functools
 import logging
 import warnings
-import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
@@ -66,7 +65,7 @@ class Runner:
         self._audits: dict[Plan, Audit] = {}
         #: The inventories that the next step starts from, and the model's parts when the first of them was made.
         self._inventories: list[Inventory] = []
-        self._parts: tuple[weakref.ref[Inventory], list[nn.Module], list[nn.Parameter]] | None = None
+        self._parts: tuple[object, list[nn.Module], list[nn.Parameter]] | None = None
 
     def close(self) -> None:
         self._in_force, self._inventories = None, []
@@ -204,10 +203,10 @@ class Runner:
     def _repertoire(self, size: Size) -> Repertoire:
         """There is one for all that a plan depends on, beside the batch's size."""
         self._inventories = self._job.reachable()
-        if self._parts is None or self._parts[0]() is not self._inventories[0]:
+        if self._parts is None or self._parts[0] is not self._inventories[0].structure:
             modules = list(self._job.weights.modules())
             own = [parameter for module in modules for parameter in module.parameters(recurse=False)]
-            self._parts = weakref.ref(self._inventories[0]), modules, own
+            self._parts = self._inventories[0].structure, modules, own
         _, modules, own = self._parts
         groups = [group["params"] for optimizer in self._job.optimizers()[:1] for group in optimizer.param_groups]
         trainable = tuple(p.requires_grad for parameters in (own, *groups) for p in parameters)

@@ -1,6 +1,7 @@
 """Every private name of torch that the package uses."""
 
 import copy
+import inspect
 import re
 from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -21,6 +22,7 @@ ORDINARY = (Tensor, nn.Parameter)
 STEP_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
 _GLOBAL_STEP_HOOKS = (_global_optimizer_pre_hooks, _global_optimizer_post_hooks)
 MODULE_REGISTRIES = ("_parameters", "_buffers", "_modules")
+HOOK_REGISTRIES = frozenset(name for name in vars(nn.Module()) if "_hooks" in name)
 #: A module's attributes that only `state_dict` and `load_state_dict` look at.
 STATE_DICT_FIELDS = frozenset(name for name in vars(nn.Module()) if "state_dict" in name or "persistent" in name)
 #: A tensor's hooks: those that are handed its gradient, and those that run once that has been accumulated.
@@ -176,9 +178,14 @@ def step_additions(optimizer: torch.optim.Optimizer) -> tuple[bool, bool]:
     return hooked, any(_GLOBAL_STEP_HOOKS) or (own is not None and home != torch.optim.lr_scheduler.__file__)
 
 
+def forward_of(module: nn.Module) -> Any:
+    """That of its class. Asking a TorchScript class for it in the usual way raises."""
+    return inspect.getattr_static(type(module), "forward", None)
+
+
 def only_records_statistics(module: nn.Module) -> bool:
     """Whether its output is the same whatever its last forward pass wrote to its buffers."""
-    own = type(module).forward.__module__.startswith("torch.nn.")
+    own = str(getattr(forward_of(module), "__module__", "")).startswith("torch.nn.")
     return isinstance(module, NormWithStatistics) and own and module.training
 
 

@@ -32,7 +32,7 @@ from lean_trainer._planning.prices import usual_budgets
 from lean_trainer._planning.profiling import initialise_lazy_layers
 from lean_trainer._planning.rules import Rules, traits_of
 from lean_trainer._progress import Progress
-from lean_trainer._reach.holders import Reachable, mentions
+from lean_trainer._reach.holders import Reachable, names_in
 from lean_trainer._report.figures import Rank
 from lean_trainer._report.ranks import of_fit, of_trials
 from lean_trainer._report.report import MemoryReport
@@ -139,7 +139,7 @@ class Trainer(Reachable):
         job.guests.attributes, job.guests.invited = vars(self), list(metrics.values())
         hooks = {"global hooks": _torch.global_module_hooks()}
         job.entry_points = {"trainer": self, "loss": loss, "metrics": metrics, **hooks}
-        if not mentions(self.compute_loss, "callbacks"):  # They run between steps.
+        if "callbacks" not in names_in(self.compute_loss):  # They run between steps.
             job.findings.written.skipped[id(self.callbacks)] = self.callbacks
         job.own_loss = loss is not None or overrides(self, Trainer, "compute_loss")
         job.takes_turns = "phase" in inspect.signature(self.compute_loss).parameters

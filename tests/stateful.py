@@ -1,6 +1,7 @@
 """Losses that keep state, each in another place. A factory gives a new loss, and a way to read what it has kept."""
 
 import collections
+import enum
 import functools
 import random
 import sys
@@ -191,6 +192,67 @@ def end_of_a_long_chain():
     return loss, lambda: link.rows
 
 
+def written_through_data():
+    centre = torch.zeros(4)
+
+    def loss(model, batch):
+        centre.data.add_(batch[1].mean(0).cpu() / 100)
+        return shifted(model, batch, centre.tolist()[0])
+
+    return loss, centre.tolist
+
+
+def array_behind_a_tensor():
+    table = np.zeros(50_000)
+
+    def loss(model, batch):
+        torch.from_numpy(table)[9] += 1
+        np.add.at(table, [3], 1)
+        return shifted(model, batch, float(table.sum()))
+
+    return loss, lambda: float(table.sum())
+
+
+class Stage(enum.Enum):
+    EARLY, LATE = 1, 2
+
+
+@dataclass
+class Meter:
+    rows: int = 0
+
+
+def things_that_are_made_on_the_way():
+    """Another criterion and function, a stage, a generator, meters, and two names for one list."""
+    own = types.SimpleNamespace(criterion=nn.MSELoss(), squash=F.relu, stage=Stage.EARLY, dice=None, calls=0)
+    own.meters, own.recent, own.log = collections.defaultdict(Meter), None, None
+
+    def loss(model, batch):
+        own.calls += 1
+        if own.calls == 2:
+            own.criterion, own.squash, own.stage, own.dice = nn.L1Loss(), F.gelu, Stage.LATE, random.Random(5)
+            own.recent = own.log = []
+        if own.dice:
+            own.log.append(own.dice.random())
+        own.meters[own.calls % 2].rows += len(batch[0])
+        return own.criterion(own.squash(model(batch[0])), batch[1] + own.stage.value + sum(own.recent or ()))
+
+    return loss, lambda: (own.recent, dict(own.meters))
+
+
+def probe_with_its_own_optimizer():
+    probe = nn.Parameter(torch.ones(2048))
+    inner = torch.optim.Adam([probe], 0.1)
+
+    def loss(model, batch):
+        probe.grad = probe.detach() - batch[1].mean().cpu()
+        inner.step()
+        probe.grad = None
+        return shifted(model, batch, probe[0].item())
+
+    return loss, probe.tolist
+
+
 LOSSES = {
     factory.__name__: factory
     for factory in (
@@ -208,6 +270,10 @@ LOSSES = {
         queue_of_new_objects,
         generators_in_a_closure,
         end_of_a_long_chain,
+        written_through_data,
+        array_behind_a_tensor,
+        things_that_are_made_on_the_way,
+        probe_with_its_own_optimizer,
     )
 } | {"small_array": functools.partial(array, 8), "large_array": functools.partial(array, 200_000)}
 

@@ -64,6 +64,11 @@ LOSSES = {
     "a term that some batches lack": lambda m, a, b, y, z: if_labelled(a, y) + ce(b, z),
     "a norm of the weights": lambda m, a, b, y, z: if_labelled(a, y) + ce(b, z) + 0.1 * m.body.weight.norm(),
     "a learnt weight": lambda m, a, b, y, z: if_labelled(a, y) + ce(b, z) * (-m.log_variance).exp(),
+    "a weighted vector": lambda m, a, b, y, z: (torch.stack([ce(a, y), ce(b, z)]) * torch.tensor([2.0, 0.5])).sum(),
+    "joined terms": lambda m, a, b, y, z: torch.cat([ce(a, y)[None], ce(b, z)[None]]).dot(torch.tensor([1.0, 3])),
+    "divided before the sum": lambda m, a, b, y, z: (ce(b, z, reduction="none") * (z > 0) / (z > 0).sum()).sum(),
+    "a mean without NaNs": lambda m, a, b, y, z: b[:, 0].where(z > 0, torch.nan).nanmean(),
+    "a mean times its count": lambda m, a, b, y, z: ce(b, z) * len(z) / 20,
     "a loop over the rows": lambda m, a, b, y, z: sum(row.square().sum() for row in b) / 20,
 }
 
@@ -136,3 +141,15 @@ def test_pieces_of_batches_whose_terms_are_out_of_proportion():
     plain_loop(reference, [(x, y, torch.cat([batch[2].flatten(0, 1) for batch in batches]))], loss)
     with_loss(loss)(ours, optimizer=sgd, accumulate=2, strategies=[Microbatch(rows=3)], quiet=True).fit(batches)
     assert drift(ours, reference, model) < 1e-5
+
+
+def test_the_pass_that_counts_ahead_takes_nothing_from_an_iterator():
+    numbers, seen = iter(range(99)), []
+
+    def loss(model, batch):
+        seen.append(next(numbers))
+        return loss_of("two means")(model, batch)
+
+    with pytest.warns(UserWarning, match="cannot be wound back"):
+        with_loss(loss)(TwoHeads(), accumulate=2, quiet=True).fit(labelled())
+    assert seen == list(range(6))

@@ -114,7 +114,7 @@ def test_a_generator_outside_the_model_is_replayed():
 
 @pytest.mark.parametrize("reachable", [True, False])
 def test_a_block_that_reads_a_setting_gets_it_back_or_is_left_alone(reachable):
-    context = SimpleNamespace() if reachable else threading.local()
+    context = SimpleNamespace() if reachable else threading.Event()  # The walk stays out of that.
 
     class ReadsSetting(nn.Module):
         def forward(self, x):

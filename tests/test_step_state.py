@@ -5,6 +5,8 @@ import copy
 import itertools
 import json
 import warnings
+import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -28,6 +30,9 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lean_trainer import Trainer
+from lean_trainer._reach.inventory import Inventory
+from lean_trainer._reach.places import Writes
+from lean_trainer._reach.stocktaker import Stocktaker
 from lean_trainer.callbacks import SaveCheckpoints
 
 
@@ -70,7 +75,7 @@ def test_a_resumed_run_has_the_state_of_the_loss(kind, tmp_path):
     assert kept() == expected
 
 
-@pytest.mark.parametrize("kind", ["centre_in_a_module", "counter_in_a_cell", "small_array", "long_full_deque"])
+@pytest.mark.parametrize("kind", ["centre_in_a_module", "counter_in_a_cell", "small_array", "written_through_data"])
 def test_a_loss_that_keeps_something_of_its_rows_is_not_split(kind):
     model, batches = tower(), regression(128)
     reference, expected = plainly(LOSSES[kind], model, batches)
@@ -196,25 +201,51 @@ def test_features_that_hooks_gather_are_not_gathered_again_by_recomputing(home):
     assert drift(ours, reference, build()[0]) < 1e-5
 
 
-def test_a_loss_with_an_optimizer_of_its_own_steps_it_once_a_batch():
-    def factory():
-        seed(3)
-        probe = nn.Linear(4, 2048)
-        inner = torch.optim.Adam(probe.parameters(), 0.1)
+def test_copies_of_the_model_and_tables_that_a_hook_keeps_are_resumed(tmp_path):
+    class Own(Trainer):
+        def on_fit_start(self):
+            self.target, self.means, self.records = None, {}, [{"seen": 0} for _ in range(300)]
 
-        def loss(model, batch):
-            inner.zero_grad()
-            probe(batch[1]).square().mean().backward()
-            inner.step()
-            return shifted(model, batch, probe.bias.detach()[:4])
+        def compute_loss(self, batch):
+            old = self.target(batch[0]) if self.target else 0
+            return shifted(self.model, batch, old + sum(self.means.values()) + sum(r["seen"] for r in self.records))
 
-        return loss, probe.weight.tolist
+        def on_step_end(self):
+            self.records[self.state.step]["seen"] += 1
+            self.means[id(self.model[0].bias)] = self.model[0].bias.mean().item()
+            if self.state.step % 3 == 1:
+                self.target = copy.deepcopy(self.model).requires_grad_(False)
 
-    model, batches = tower(1), regression()
-    reference, expected = plainly(factory, model, batches)
-    loss, kept = factory()
-    assert drift(fitted(loss, model, batches)[0], reference, model) < 1e-5
-    assert kept() == expected
+    model, batches = tower(1), regression(count=6)
+    Own(unbroken := copy.deepcopy(model), optimizer=sgd, quiet=True).fit(batches)
+    for steps in (2, 3, 6):
+        resumed = Own(copy.deepcopy(model), optimizer=sgd, callbacks=[SaveCheckpoints(tmp_path)], quiet=True)
+        resumed.fit(batches, steps=steps, resume=tmp_path)
+    assert_same_bits(resumed.model, unbroken)
+
+
+def test_an_inventory_that_is_updated_holds_what_a_new_walk_would_find():
+    shared, written = [torch.ones(2)], Writes()
+    owner = SimpleNamespace(count=0, queue=[], first=shared, second=shared, last=torch.ones(2))
+    stocktaker, dropped = Stocktaker(lambda: {"owner": owner}, written), weakref.ref(owner.last)
+    structure = stocktaker()[0].structure
+    for step in range(4):
+        owner.count, owner.first, owner.last = step, None, torch.ones(2)
+        owner.queue = [*owner.queue, {"pair": (torch.ones(1), [step])}][-2:]
+        (updated,), fresh = stocktaker(), Inventory({"owner": owner}, written)
+        assert (updated.found.keys(), updated.unchanged()) == (fresh.found.keys(), True)
+        owner.queue[-1]["pair"][1].append(0)
+        assert [held.holder for held in updated.changed()] == [[step, 0]]
+        assert step or updated.structure is structure
+    assert dropped() is None
+
+
+def test_scripted_modules_and_odd_tensors_are_walked_past(tmp_path):
+    odd = [torch.ones(2, dtype=torch.cfloat).conj(), torch.eye(2).to_sparse(), torch.ones(2, device="meta")]
+    with warnings.catch_warnings(action="ignore"):
+        model = nn.Sequential(tower(1), torch.jit.script(nn.Linear(4, 4)))
+    trainer = with_loss(lambda model, batch: shifted(model, batch, len(odd)))
+    assert len(trainer(model, callbacks=[SaveCheckpoints(tmp_path)], quiet=True).fit(regression()).losses) == 4
 
 
 def test_lazy_layers_get_their_shapes_without_a_trace():

@@ -272,3 +272,21 @@ def test_a_hook_that_writes_one_entry_of_the_next_batch_through_numpy_is_obeyed(
     ours = copy.deepcopy(model)
     losses = Edits(ours, optimizer=lambda p: torch.optim.Adam(p, fused=True), fidelity="exact").fit(batches).losses
     assert losses[1] > 10 * losses[0]
+
+
+def test_weights_of_which_a_hook_keeps_aliases_stay_as_they_are():
+    class Halves(Trainer):
+        def on_step_end(self):
+            alias.mul_(0.5)
+
+    model = flat()
+    alias, expected = model[0].requires_grad_(False).weight.data, model[0].weight / 8
+    Halves(model, strategies=["half"], quiet=True).fit(values())
+    assert torch.equal(model[0].weight, expected)
+
+
+def test_a_hook_on_several_gradients_runs_under_accumulation():
+    model, calls = tower(1), []
+    torch.autograd.graph.register_multi_grad_hook(list(model[0].parameters()), lambda grads: calls.append(len(grads)))
+    Trainer(model, accumulate=2, quiet=True).fit(regression())
+    assert calls == [2] * 4

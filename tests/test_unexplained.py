@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+import torchmetrics
 from support import Residual, classes, compare, tower, with_loss
 from torch import nn
 from torch.nn.utils import prune
@@ -180,3 +181,32 @@ def test_one_seed_and_one_budget_give_one_plan():
     first, second = (each.communicate()[0] for each in started)
     assert first == second
     assert first.count("Plan for") == 2
+
+
+THRESHOLDS = {
+    "the first rows": lambda z, y: F.cross_entropy(z[:8], y[:8]),
+    "a capped count": lambda z, y: F.cross_entropy(z, y, reduction="sum") / min(len(y), 12),
+    "a term for large batches": lambda z, y: F.cross_entropy(z, y) + (z.square().mean() if len(y) >= 12 else 0),
+}
+
+
+@pytest.mark.parametrize("kind", THRESHOLDS)
+def test_a_threshold_on_the_number_of_rows(kind):
+    trainer = with_loss(lambda model, batch: THRESHOLDS[kind](model(batch[0]), batch[1]))
+    with pytest.raises(ValueError, match="rows is not that of their parts"):
+        trainer(tower(), strategies=[Microbatch(rows=8)]).fit(classes(32))
+
+
+def test_a_metric_that_is_given_the_loss_rules_out_pieces_and_one_that_is_given_rows_does_not():
+    def loss_with(metric, measure):
+        def loss(model, batch):
+            rows = F.cross_entropy(model(batch[0]), batch[1], reduction="none")
+            metric.update(measure(rows.detach()))
+            return rows.mean()
+
+        return with_loss(loss)(tower(1), strategies=["microbatch"], quiet=True)
+
+    loss_with(by_rows := torchmetrics.MeanMetric(), lambda rows: rows).fit(classes(16))
+    assert by_rows.weight == 48
+    with pytest.raises(ValueError, match="would add up to something else"):
+        loss_with(torchmetrics.MeanMetric(), torch.mean).fit(classes(16))

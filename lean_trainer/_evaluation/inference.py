@@ -158,7 +158,7 @@ class Inference:
                 self._rewinder.rewind()
             past = Snapshot(job.reachable(), job.device, job.findings.written)
             forward = Forward(job, setup, self.task.compute)
-            forward.records = self._records or (study.weighting is not None and study.weighting.clamped)
+            forward.records = self._records or (study.weighting is not None and study.weighting.needs_scalars)
             try:
                 loss = forward(part)
             except BaseException:
@@ -252,7 +252,7 @@ class Inference:
         study.obstacle = obstacle or ""
 
         def run(part: Any, task: Task, piece: bool) -> None:
-            with self._concealed() as setup, sandbox(job, setup, [part]):
+            with self._concealed() as setup, sandbox(job, setup, [part]) as effects:
                 forward = Forward(job, setup, task.compute)
                 forward.records = True
                 with job.meter.watch(), WithoutChance():
@@ -261,6 +261,8 @@ class Inference:
                 rewinders[-1].note_pass()
                 rewinders[-1].compare(rewinders[0].writes)
                 task.take(loss, job.cutter.rows(part), weighting, piece=piece)
+            for place in (place for place in effects.written if not place.adds_up):
+                rewinders[-1].refuse_write(place)
 
         # A model that squeezes its output may be wrong on one row and right on two.
         for smallest, rows in () if obstacle else ((1, 3), (1, 2), (2, 5), (2, 4)):

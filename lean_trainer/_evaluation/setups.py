@@ -11,6 +11,7 @@ from lean_trainer import _torch
 from lean_trainer._errors import DoubleBackward, Unsuitable
 from lean_trainer._forward import applied, working_dtypes
 from lean_trainer._job import Job
+from lean_trainer._losses.terms import FEW_TERMS
 from lean_trainer._memory import link
 from lean_trainer._optim import placement
 from lean_trainer._patching import Switch
@@ -98,7 +99,7 @@ def in_force(job: Job, way: Way, *, forgetful: bool) -> Iterator[Setup]:
 
 def _forgotten(tensor: Tensor, running: Switch) -> Callable[[], Tensor] | None:
     is_labels = tensor.dtype is torch.int64 and tensor.ndim <= 3
-    if is_labels or tensor.numel() <= 1 or tensor.layout is not torch.strided or tensor.is_nested:
+    if is_labels or tensor.numel() <= FEW_TERMS or tensor.layout is not torch.strided or tensor.is_nested:
         return None
     shape, dtype, device = tensor.shape, tensor.dtype, tensor.device
 

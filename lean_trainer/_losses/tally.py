@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -43,10 +44,13 @@ def _pass_of(
     known = weighting.kinds if weighting and len(weighting.kinds) == len(terms) else None
     totals = {total.item() for total in loss.scalars.totals} if loss.scalars else set()
     counts = []
-    for term, kind in zip(terms, known or kinds_by_looks(terms), strict=True):
+    inner = dict(enumerate(loss.scalars.divisors)) if loss.scalars and known and weighting else {}
+    for at, (term, kind) in enumerate(zip(terms, known or kinds_by_looks(terms), strict=True)):
+        if weighting and inner and weighting.divisors and weighting.divisors[at] in inner:
+            term = replace(term, count=term.count * float(inner[weighting.divisors[at] or 0]), divided=True)
         own = term.value_in(loss.scalars)
         divisor = counted = rows() if kind == ROWS else term.count
-        if kind == INVERSE:
+        if kind == INVERSE or (kind == SUM and term.averaged):  # The latter is a mean times its count.
             divisor = counted = term.count / abs(term.factor) if term.factor else 0
         elif kind == MEAN and term.divided and not term.averaged and term.count <= 1:
             # `mask.sum().clamp(min=1)` and `mask.sum() + eps` both stand for an empty mask.
@@ -175,6 +179,8 @@ class QuietTally(Tally):
         value = loss.value.detach().reshape(()).double()
         metrics = {k: v.reshape(()).double() if isinstance(v, Tensor) else v for k, v in loss.metrics.items()}
         terms = None if loss.weight is not None else terms_of(loss.value, waiting=False)
+        if self._weighting and any(at is not None for at in self._weighting.divisors):
+            raise MustWait
         numbers = [number for term in terms or () for number in (term.count, term.factor)]
         if loss.weight is None and not any(isinstance(number, Tensor) for number in numbers):
             if any(term.count <= term.divided for term in terms or ()):

@@ -18,6 +18,9 @@ _MEAN, _SUM = 1, 2  # torch's codes for a reduction
 _COPIES = frozenset({"ToCopy", "Clone", "View", "UnsafeView", "Alias", "Squeeze", "Unsqueeze", "Mean", "Sum"})
 #: How many nodes a look around a term covers, and how many terms are told apart.
 _NEAR, _MOST_TERMS = 40, 512
+_JOINS = frozenset({"Stack", "Cat", "torch::autograd::CopySlices"})
+#: A saved tensor of up to so many numbers may be the weights of terms, and is never dropped.
+FEW_TERMS = 16
 _ELEMENTWISE_LOSSES = frozenset(
     {
         "MseLoss",
@@ -82,7 +85,7 @@ def terms_of(loss: Tensor, *, waiting: bool = True) -> list[Term] | None:
             return None
         node, count, factor, divided = pending.pop()
         try:
-            found = _step(node, count, factor, divided, number)
+            found = _vector_of_terms(loss, node, number) or _step(node, count, factor, divided, number)
         except (_Unrecognised, AttributeError):
             found = _opaque(node, count, factor, number)
         if isinstance(found, Term):
@@ -140,6 +143,33 @@ def _step(node: Any, count: Any, factor: Any, divided: bool, number: _Reader) ->
     ]
 
 
+def _vector_of_terms(loss: Tensor, node: Any, number: _Reader) -> list[tuple[Any, ...]]:
+    """For a few terms that are joined into a tensor, weighted and summed. Autograd knows each one's factor."""
+    pending = [edge for edge in node.next_functions if edge[0] is not None]
+    if _kind(node) not in ("Sum", "Mean", "Dot") or len(pending) != 1:
+        return []
+    if _kind(node) != "Dot" and _kind(pending[0][0]) == "Stack":  # Its factors take no device to tell.
+        return []
+    members, joined = dict[Any, None](), False
+    while pending:
+        child, index = pending.pop(0)
+        size, kind = math.prod(_torch.input_shapes(child)[index]), _kind(child)
+        below = [edge for edge in child.next_functions if edge[0] is not None]
+        if size == 1 and joined:
+            members[child, index] = None
+            continue
+        linear = kind in _JOINS or (kind in (*_COPIES, "Mul") and len(below) == 1)
+        if not (linear and 1 < size <= FEW_TERMS):
+            return []
+        joined, pending = joined or kind in _JOINS, pending + below
+    if not members:
+        return []
+    with _torch.unobserved():
+        edges = [torch.autograd.graph.GradientEdge(*edge) for edge in members]
+        factors = torch.autograd.grad(loss, edges, retain_graph=True)
+    return [(child, 1.0, number(factor), False) for (child, _), factor in zip(members, factors, strict=True)]
+
+
 def _opaque(node: Any, count: Any, factor: Any, number: _Reader) -> Term:
     """Such as the root of a mean, or a mean times a weight that is learnt."""
     inner: dict[Any, Term] = {}
@@ -164,6 +194,9 @@ def _reduction(node: Any, kind: str, number: _Reader) -> tuple[int, float | None
     if kind in ("Mean", "Sum"):
         shape = _torch.saved(node, "self_sym_sizes")
         return (math.prod(shape), math.prod(shape) if kind == "Mean" else None) if shape else None
+    if kind == "Nansum":
+        child, index = node.next_functions[0]
+        return math.prod(_torch.input_shapes(child)[index]), None
     if kind in ("NllLoss", "NllLoss2D"):
         size = _torch.saved(node, "target").numel()
         return size, number(_torch.saved(node, "total_weight")) if _is_mean(node) else None
@@ -186,7 +219,7 @@ def _holds_scalars(stack: Any, size: int) -> bool:
 
 
 def _number(value: Any) -> float:
-    if isinstance(value, Tensor) and (value.numel() != 1 or value.is_complex()):
+    if _is_many(value):
         raise _Unrecognised
     with _torch.unobserved():  # A dispatch mode would be handed a saved Python number as a tensor.
         return float(value)
@@ -199,6 +232,10 @@ def _number_or_tensor(value: Any) -> Any:
     return _number(value)
 
 
+def _is_many(value: Any) -> bool:
+    return isinstance(value, Tensor) and (value.numel() != 1 or value.is_complex())
+
+
 class Scalars(_torch.TorchDispatchMode):
     """Keeps each result that is one number, since the graph does not."""
 
@@ -206,6 +243,8 @@ class Scalars(_torch.TorchDispatchMode):
         super().__init__()
         #: The sums, which show what a count was before it was clamped.
         self.totals: list[Tensor] = []
+        #: The single numbers that whole tensors have been divided by.
+        self.divisors: list[Any] = []
         self._results: dict[int, Tensor | None] = {}
 
     def result_of(self, node: Any) -> Tensor | None:
@@ -218,6 +257,8 @@ class Scalars(_torch.TorchDispatchMode):
         single = type(first) is Tensor and first.layout is torch.strided and first.numel() == 1
         if single and _torch.op_name(op) in ("sum", "count_nonzero"):
             self.totals.append(first.clone())
+        if _torch.op_name(op) in ("div", "div_") and not single and not _is_many(args[1]):
+            self.divisors.append(args[1].clone() if isinstance(args[1], Tensor) else args[1])
         # An operator's node is made just before it runs. Hooks for what it saves come between, without gradients.
         if torch.is_grad_enabled() and (newest := _torch.graph_nodes_made() - 1) not in self._results:
             self._results[newest] = first.clone() if single and first.is_floating_point() else None

@@ -20,6 +20,8 @@ class Reading(NamedTuple):
     terms: Sequence[Term]
     values: Sequence[float | None]
     from_batch: Sequence[bool]
+    #: The numbers that whole tensors were divided by on the way.
+    divisors: Sequence[float]
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,12 @@ class Weighting:
     clamped: bool = False
     #: Whether one weight for each piece of a batch can make the pieces add up.
     adds_up: bool = True
+    #: For a term that is divided before it is summed, which of the pass's divisors is its count.
+    divisors: tuple[int | None, ...] = ()
+
+    @property
+    def needs_scalars(self) -> bool:
+        return self.clamped or any(at is not None for at in self.divisors)
 
     @classmethod
     def compare(cls, fewer: Reading, more: Reading, *, doubled: bool, clamped: bool) -> "Weighting | None":
@@ -38,12 +46,25 @@ class Weighting:
         if not fewer.terms or len(fewer.terms) != len(more.terms):
             kind = SUM if _doubles(fewer.loss, more.loss) else ROWS
             return cls((kind,), whole=True, adds_up=False) if doubled else None
-        kinds, regular = [], True
+        kinds, regular, divisors = [], True, list[int | None]()
+        pairs = zip(fewer.divisors, more.divisors, strict=False) if len(fewer.divisors) == len(more.divisors) else ()
+        growing = [at for at, (a, b) in enumerate(pairs) if not close(a, b) or (clamped and a <= 1)]
         for at, (a, b) in enumerate(zip(fewer.terms, more.terms, strict=True)):
             grows = a.count == 0 or (clamped and a.divided and a.count <= 1) or not close(a.count, b.count)
             regular &= not a.opaque and close(a.factor, b.factor)
             regular &= not (doubled and grows) or close(2 * a.count, b.count) or b.count <= 1
-            if a.opaque and doubled and _doubles(fewer.values[at], more.values[at]):
+            once, twice = fewer.values[at], more.values[at]
+            summed = not (a.opaque or grows) and a.size != b.size and close(a.factor, b.factor)
+            # The entries of a sum that stays the same, or is empty, have been divided by something that grows.
+            divided = (
+                summed and doubled and (bool(growing) if once == 0 else not _doubles(once, twice) and once is not None)
+            )
+            hidden = len([at for at in divisors if at is not None])
+            divisors.append(growing[hidden] if divided and hidden < len(growing) else None)
+            if divided:
+                kinds.append(ROWS if divisors[-1] is None else MEAN)
+                regular = False
+            elif doubled and _doubles(once, twice) and (a.opaque or close(2 * a.factor, b.factor)):
                 kinds.append(SUM)
             elif grows:
                 kinds.append(MEAN)
@@ -52,7 +73,8 @@ class Weighting:
             else:
                 kinds.append(ROWS if more.from_batch[at] else FIXED)
         means = MEAN in kinds and {*kinds} <= {MEAN, FIXED}
-        return cls(tuple(kinds), clamped=clamped, adds_up=regular and (means or {*kinds} == {SUM}))
+        adds_up = regular and (means or {*kinds} == {SUM})
+        return cls(tuple(kinds), clamped=clamped, adds_up=adds_up, divisors=tuple(divisors))
 
 
 def kinds_by_looks(terms: Sequence[Term]) -> list[str]:

@@ -16,7 +16,7 @@ from lean_trainer._reach.holders import GradientHooks, refill
 
 @contextmanager
 def held_back(parameters: Sequence[Tensor]) -> Iterator[None]:
-    hooks = GradientHooks(parameters)
+    hooks = GradientHooks(parameters, alone=True)
     if not (found := hooks.read()):
         yield
         return
@@ -30,7 +30,7 @@ def held_back(parameters: Sequence[Tensor]) -> Iterator[None]:
 def deliver(parameters: Sequence[Tensor], far: FarGradients, factor: Any, *, scaled: bool) -> None:
     """The true gradients are `factor` times those that there are. They come in the order of `parameters`."""
     by_parameter: dict[int, list[tuple[str, Any]]] = {}
-    for (at, kind, _), hook in GradientHooks(parameters).read().items():
+    for (at, kind, _), hook in GradientHooks(parameters, alone=True).read().items():
         by_parameter.setdefault(at, []).append((kind, hook))
     for at, hooks in sorted(by_parameter.items()):
         parameter = parameters[at]

@@ -294,12 +294,12 @@ class Attempt:
         rows, plainest = candidate.cost._piece_rows or 1, _plainest(candidate)
         everything = tuple(strategy for strategy in candidate.strategies if not strategy._accelerates)
         try:
-            return prove_split(self.job, plainest, batch, rows, self._limit)
+            return prove_split(self.job, plainest, batch, rows, self._limit, candidate.bytes)
         except torch.OutOfMemoryError:
             if len(plainest) + 1 == len(everything):
                 raise
         # The comparison needs more rows than a piece has, so it may need the plan's other savings.
-        return prove_split(self.job, everything, batch, rows, self._limit)
+        return prove_split(self.job, everything, batch, rows, self._limit, candidate.bytes)
 
 
 def _outline(candidate: Candidate) -> object:

@@ -3,7 +3,7 @@
 import traceback
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,13 +15,18 @@ from lean_trainer import _batches, _torch
 from lean_trainer._errors import StartOver
 from lean_trainer._guards import IndexGuard, WriteGuard
 from lean_trainer._job import Job
+from lean_trainer._losses.terms import FEW_TERMS
 from lean_trainer._memory.storages import by_storage
 from lean_trainer._optim import gradients
 from lean_trainer._reach.holders import GradientHooks, refill
-from lean_trainer._reach.inventory import Inventory, Writes
+from lean_trainer._reach.inventory import Inventory
 from lean_trainer._reach.iterators import replaying
+from lean_trainer._reach.places import Place, Writes
 from lean_trainer._reach.snapshot import Snapshot
 from lean_trainer.strategies.base import Setup
+
+#: So many bytes of arrays are copied for each trial, the smallest first.
+_COPIED_BYTES = 32 << 20
 
 
 @dataclass
@@ -32,6 +37,8 @@ class Effects:
     stateful: tuple[str, ...] = ()
     #: An iterator that it drew from, if any.
     iterator: str = ""
+    #: Where it wrote to a tensor or an array of which no step keeps a copy.
+    written: tuple[Place, ...] = ()
 
 
 @contextmanager
@@ -72,10 +79,11 @@ def _undone(job: Job, setup: Setup, batches: Sequence[Any], effects: Effects, *,
     others = {p for each in everything for p in (*each.parameters, *each.loose) if p.requires_grad and p.is_leaf}
     others.difference_update(managed)
     grads = gradients.detach(others)
+    changed: dict[int, Any] = {}
     try:
         with ExitStack() as stack:
             if guarded:
-                stack.enter_context(_arrays_kept(everything, insides, written))
+                stack.enter_context(_arrays_kept(everything, written, changed))
             if any(kept) and not blind:
                 stack.enter_context(step_guard)
             yield
@@ -84,7 +92,7 @@ def _undone(job: Job, setup: Setup, batches: Sequence[Any], effects: Effects, *,
         gradients.clear([*job.weights.parameters(), *others])
         for tensor, grad in grads.items():
             tensor.grad = grad
-        changed = {id(t): t for t in (*forward_guard.written, *step_guard.written, *past.rebound())}
+        changed |= {id(t): t for t in (*forward_guard.written, *step_guard.written, *past.rebound())}
         replaced = owners.keys() - _owners(job).keys()
         generators = forward_guard.generators | step_guard.generators
         effects.random = bool(generators) or any(each.generators_moved() for each in (past, *inner))
@@ -92,6 +100,8 @@ def _undone(job: Job, setup: Setup, batches: Sequence[Any], effects: Effects, *,
         job.findings.copies_batch |= any(id(tensor) in changed for tensor in given)
         written.add(tensor for tensor in changed.values() if not any(tensor is own for own in given))
         written.generators |= generators
+        past.vet(changed)
+        effects.written = tuple(each.found[key][1] for each in everything for key in changed if key in each.found)
         _restore_insides(insides, written, changed)
         for snapshot in (*inner, past):
             snapshot.restore()
@@ -111,12 +121,19 @@ def _restore_insides(insides: dict[int, Inventory], written: Writes, tensors: di
 
 
 @contextmanager
-def _arrays_kept(inventories: list[Inventory], insides: dict[int, Inventory], written: Writes) -> Iterator[None]:
-    """No guard sees a write to an array, and it may be a whole data set. So it is read-only, unless that fails."""
-    arrays = [array for each in inventories for array in each.large_arrays if array.flags.writeable]
-    copied = [array for array in arrays if array in written or not written.locks_arrays]
-    copies = [array.copy() for array in copied]
-    locked = [array for array in arrays if array not in written] if written.locks_arrays else []
+def _arrays_kept(inventories: list[Inventory], written: Writes, changed: dict[int, Any]) -> Iterator[None]:
+    """No guard sees a write by NumPy, so arrays are copied. A whole data set is made read-only, unless that fails."""
+    arrays = [(array, array) for each in inventories for array in each.large_arrays if array.flags.writeable]
+    tensors = (
+        t for each in inventories if not each.is_thorough for group in each.loose_by_storage.values() for t in group
+    )
+    views = [(t, view) for t in tensors if (view := _as_array(t)) is not None]
+    room, copied, locked = _COPIED_BYTES, [], list[np.ndarray]()
+    for owner, array in sorted([*arrays, *views], key=lambda pair: pair[1].nbytes):
+        if (room := room - array.nbytes) >= 0 or (owner is array and (owner in written or not written.locks_arrays)):
+            copied.append((owner, array, array.copy()))
+        elif owner is array:
+            locked.append(array)
     for array in locked:
         array.flags.writeable = False
     try:
@@ -129,14 +146,16 @@ def _arrays_kept(inventories: list[Inventory], insides: dict[int, Inventory], wr
     finally:
         for array in sorted(locked, key=lambda array: isinstance(array.base, np.ndarray)):  # A base before its views.
             array.flags.writeable = True
-        changed = [
-            (array, copy) for array, copy in zip(copied, copies, strict=True) if array.tobytes() != copy.tobytes()
-        ]
-        for array, copy in changed:
-            written.locks_arrays |= array not in written
-            written.add([array])
-            written.nested.update(key for key, inside in insides.items() if id(array) in inside.found)
-            array[...] = copy
+        differing = [(owner, array, copy) for owner, array, copy in copied if array.tobytes() != copy.tobytes()]
+        for owner, array, copy in differing:
+            written.locks_arrays |= owner not in written
+            changed[id(owner)], array[...] = owner, copy
+
+
+def _as_array(tensor: Tensor) -> np.ndarray | None:
+    with suppress(RuntimeError, TypeError), _torch.unobserved(), _torch.without_function_modes():
+        return tensor.numpy() if tensor.is_cpu else None
+    return None
 
 
 @contextmanager
@@ -161,7 +180,7 @@ def forgetting() -> AbstractContextManager[Any]:
     """Around a forward pass that builds its graph, and keeps next to nothing for a backward pass."""
 
     def forget(tensor: Tensor) -> Tensor:
-        if tensor.numel() <= 1 or tensor.layout is not torch.strided or tensor.is_nested:
+        if tensor.numel() <= FEW_TERMS or tensor.layout is not torch.strided or tensor.is_nested:
             return tensor.detach()
         with _torch.unobserved():
             return tensor.new_zeros(()).expand(tensor.shape)

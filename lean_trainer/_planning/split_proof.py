@@ -28,7 +28,8 @@ from lean_trainer._optim.in_backward import on_gradient
 from lean_trainer._planning.python_numbers import CHANGES, HostReads, without_python_rows
 from lean_trainer._planning.row_flow import Flow, FlowRecorder, WithoutChance, coupling, may_clamp_a_count
 from lean_trainer._planning.sandbox import forgetting, released, sandbox
-from lean_trainer._reach.rewinding import Rewinder
+from lean_trainer._planning.size_check import check_at_size
+from lean_trainer._reach.rewinding import Rewinder, metric_totals
 from lean_trainer._reach.snapshot import Snapshot
 from lean_trainer.strategies.base import Setup, Strategy
 from lean_trainer.strategies.microbatch import Microbatch
@@ -48,7 +49,7 @@ class _Survey(NamedTuple):
 
 class Lab:
     def __init__(self, job: Job, setup: Setup, compute: Callable[[Any], Loss] | None = None) -> None:
-        self._job, self._setup = job, setup
+        self._job, self.setup = job, setup
         self._forward = Forward(job, setup, compute)
         reduced = job.device.type == "cuda" and setup._compute_dtype is None  # Convolutions run in TF32.
         self.tolerance = _TOLERANCE[setup._compute_dtype] * (5 if reduced else 1)
@@ -57,11 +58,12 @@ class Lab:
         #: The places that each piece of the last comparison has written to.
         self.writes: frozenset[str] = frozenset()
         self._last: _Survey | None = None
+        self._totals: list[dict[str, float]] = []
 
     def survey(self, batch: Any, change: Callable[[Any], Any] | None = None) -> _Survey:
         """One forward pass that keeps next to nothing for a backward. `change` alters what Python reads in it."""
         recorder = FlowRecorder([tensor for _, tensor in _batches.tensors(batch)])
-        with sandbox(self._job, self._setup, [batch]), WithoutChance():
+        with sandbox(self._job, self.setup, [batch]), WithoutChance():
             saving = nullcontext() if self._job.findings.double_backward else forgetting()
             with recorder, HostReads(recorder, change) as reads, saving:
                 loss = self._forward(batch)
@@ -69,8 +71,9 @@ class Lab:
             terms = terms_of(loss.value) or []
             values = [term.value_in(loss.scalars) for term in terms]
             from_batch = [recorder.nodes.get(_torch.node_number(term.node), False) for term in terms]
+            divisors = [float(divisor) for divisor in loss.scalars.divisors] if loss.scalars else []
             plain = [replace(term, node=None) for term in terms]
-            return _Survey(Reading(loss.value.item(), plain, values, from_batch), recorder.flows, reads.seen)
+            return _Survey(Reading(loss.value.item(), plain, values, from_batch, divisors), recorder.flows, reads.seen)
 
     def _samples(self, batch: Any, count: int) -> tuple[Any, Any, bool]:
         """A few rows and twice as many, and whether those are the same rows twice over."""
@@ -123,7 +126,7 @@ class Lab:
         sums: dict[Tensor, Tensor] = {}
         tally = Tally(len(pieces), job.findings.weighting)
         # A piece's gradient has another scale than the whole one's, which a clamp inside backward would notice.
-        gain = 1.0 if len(pieces) == 1 or self._setup._compute_dtype is torch.float16 else _GAIN
+        gain = 1.0 if len(pieces) == 1 or self.setup._compute_dtype is torch.float16 else _GAIN
 
         def take(parameter: Tensor) -> None:
             assert parameter.grad is not None
@@ -133,7 +136,7 @@ class Lab:
             folded = flat[: len(flat) - len(flat) % max(1, width)].view(-1, max(1, width)).sum(dim=0)
             sums[parameter] = sums.get(parameter, 0) + folded.to(torch.promote_types(folded.dtype, torch.float32))
 
-        with sandbox(job, self._setup, pieces), WithoutChance(), on_gradient(parameters, take):
+        with sandbox(job, self.setup, pieces) as effects, WithoutChance(), on_gradient(parameters, take):
             rewinder = Rewinder(job.reachable(), job.device, job.findings.written)
             generators = (generator for each in job.reachable() for generator in each.generators)
             dice = Snapshot((), job.device, generators=generators)
@@ -147,6 +150,9 @@ class Lab:
                         (loss.value * (weight * gain)).backward()
                 del loss
                 rewinder.note_pass()
+            self._totals.append(metric_totals(job.reachable()))
+        for place in (place for place in effects.written if not place.adds_up):
+            rewinder.refuse_write(place)
         with suppress(UnevenTerms):  # The comparison shows that.
             tally.close()
         return {parameter: total * (tally.correction / gain) for parameter, total in sums.items()}, rewinder
@@ -162,6 +168,10 @@ class Lab:
         written.compare(expected.writes)
         if written.fault:
             raise _refusal(written.fault)
+        (whole_totals, totals), self._totals = self._totals[-2:], []
+        for name, total in whole_totals.items():
+            if not math.isclose(total, totals.get(name, 0), rel_tol=self.tolerance):
+                raise _refusal(f"{name} would add up to something else over pieces, as when a metric is given a mean")
         self.writes = frozenset(written.writes or ())
         errors = [(together.get(p, 0) - apart.get(p, 0)).abs().square().sum().item() for p in together | apart]  # type: ignore[union-attr]
         sizes = [sums.abs().square().sum().item() for sums in together.values()]
@@ -193,8 +203,10 @@ def learn_weighting(job: Job, strategies: Sequence[Strategy], batch: Any, limit:
         released(error)
 
 
-def prove_split(job: Job, strategies: Sequence[Strategy], batch: Any, piece_rows: int, limit: int | None) -> int:
-    """Returns the fewest rows that a piece may have, or raises `Unsuitable`."""
+def prove_split(
+    job: Job, strategies: Sequence[Strategy], batch: Any, piece_rows: int, limit: int | None, peak: int
+) -> int:
+    """Returns the fewest rows that a piece may have, or raises `Unsuitable`. `peak` is that of the plan's steps."""
     reason = ""
     with _lab(job, strategies, limit) as lab:
         try:
@@ -228,6 +240,7 @@ def prove_split(job: Job, strategies: Sequence[Strategy], batch: Any, piece_rows
                     reason = reason or f"the model fails on a piece ({summary(released(error))})"
                     break
                 if difference <= lab.tolerance:
+                    check_at_size(job, lab.setup, batch, (first, piece_rows), min(peak, limit or peak), lab.tolerance)
                     job.findings.split_forms |= {_batches.form_of(batch)}
                     job.findings.split_writes |= lab.writes
                     return first

@@ -1,16 +1,18 @@
 """What each kind of object holds: a container its items, an object its attributes, a function its variables."""
 
 import argparse
+import array
 import collections
 import dis
+import enum
 import functools
 import io
+import logging
 import socket
 import sys
 import threading
 import types
 import weakref
-from abc import ABC, abstractmethod
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -31,11 +33,12 @@ ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtyp
 #: What leads on to other objects, and cannot be changed.
 Links = types.MappingProxyType
 
+_MOST_BYTES = 1 << 20
 _CONTAINERS = (dict, list, set, deque, tuple, frozenset)
 _CODE = (types.FunctionType, types.BuiltinFunctionType, types.ModuleType, type, property, staticmethod, classmethod)
 _PLAIN = (types.SimpleNamespace, argparse.Namespace, collections.UserDict, collections.UserList, collections.ChainMap)
 #: A loader's place belongs to the loop, and a mode watches a step without being part of it.
-_CLOSED = (DataLoader, _torch.LoaderIterator, _torch.TorchDispatchMode, TorchFunctionMode)
+_CLOSED = (enum.Enum, DataLoader, _torch.LoaderIterator, _torch.TorchDispatchMode, TorchFunctionMode)
 #: A library's object with one of these talks to the outside, and winding it back would corrupt it.
 _RESOURCES = (
     threading.Thread,
@@ -43,6 +46,7 @@ _RESOURCES = (
     type(threading.Lock()),
     type(threading.RLock()),
     io.IOBase,
+    logging.Logger,
     socket.socket,
 )
 
@@ -51,17 +55,17 @@ class Reachable:
     """Marks a class of this package in whose objects users keep their own state."""
 
 
-class Variables(ABC):
+class Variables:
     """Named places that are in no dict of their own. One that is unset is left out."""
 
-    @abstractmethod
-    def read(self) -> dict[Any, Any]: ...
+    def read(self) -> dict[Any, Any]:
+        raise NotImplementedError
 
-    @abstractmethod
-    def __setitem__(self, name: Any, value: Any) -> None: ...
+    def __setitem__(self, name: Any, value: Any) -> None:
+        raise NotImplementedError
 
-    @abstractmethod
-    def __delitem__(self, name: Any) -> None: ...
+    def __delitem__(self, name: Any) -> None:
+        raise NotImplementedError
 
 
 class _Globals(Variables):
@@ -107,7 +111,7 @@ class _ClassAttributes(Variables):
         self._kind = kind
 
     def read(self) -> dict[str, Any]:
-        return {name: v for name, v in vars(self._kind).items() if name[:2] != "__" and not _is_code(v)}
+        return {name: v for name, v in vars(self._kind).items() if name[:2] != "__" and not is_code(v)}
 
     def __setitem__(self, name: str, value: Any) -> None:
         setattr(self._kind, name, value)
@@ -116,18 +120,37 @@ class _ClassAttributes(Variables):
         delattr(self._kind, name)
 
 
+class _Bytes(Variables):
+    """An `array` or a `bytearray`, whose items are new objects each time that they are read."""
+
+    def __init__(self, buffer: Any) -> None:
+        self._buffer, self._last = buffer, b""
+
+    def read(self) -> dict[str, bytes]:
+        self._last = self._last if (now := bytes(self._buffer)) == self._last else now
+        return {"bytes": self._last}
+
+    def __setitem__(self, name: str, value: bytes) -> None:
+        self._last, own = value, self._buffer
+        own[:] = array.array(own.typecode, value) if isinstance(own, array.array) else value
+
+
 class GradientHooks(Variables):
     """The user's hooks on these parameters, by the parameter, the kind of hook and the key of its handle."""
 
-    def __init__(self, parameters: Sequence[Tensor]) -> None:
-        self.parameters = parameters
+    def __init__(self, parameters: Sequence[Tensor], *, alone: bool = False) -> None:
+        """`alone` leaves out those that work only inside a backward pass, as `register_multi_grad_hook`'s do."""
+        self.parameters, self._alone = parameters, alone
+
+    def _takes(self, hook: Any) -> bool:
+        return not (is_ours(hook) or (self._alone and getattr(hook, "__module__", "") == torch.autograd.graph.__name__))
 
     def read(self) -> dict[tuple[int, str, int], Callable[..., Any]]:
         found: dict[tuple[int, str, int], Callable[..., Any]] = {}
         for kind in _torch.TENSOR_HOOKS:
             registries = _torch.tensor_hooks(self.parameters, kind)
             for at, registry in enumerate(registries) if any(registries) else ():
-                found |= {(at, kind, key): hook for key, hook in (registry or {}).items() if not is_ours(hook)}
+                found |= {(at, kind, key): hook for key, hook in (registry or {}).items() if self._takes(hook)}
         return found
 
     def __setitem__(self, name: tuple[int, str, int], hook: Callable[..., Any]) -> None:
@@ -139,6 +162,8 @@ class GradientHooks(Variables):
 
 def contents_of(holder: Any) -> Any:
     """A shallow copy, as a dict or a list. Neither this nor `refill` calls a method of a subclass."""
+    if type(holder) in (dict, list):
+        return holder.copy()
     if isinstance(holder, Variables):
         return holder.read()
     base = base_of(holder)
@@ -146,7 +171,12 @@ def contents_of(holder: Any) -> Any:
 
 
 def base_of(container: Any) -> Any:
-    return next(base for base in (OrderedDict, Links, *_CONTAINERS) if isinstance(container, base))
+    return _base_of(type(container))  # type: ignore[arg-type]
+
+
+@functools.lru_cache(maxsize=4096)
+def _base_of(kind: type) -> Any:
+    return next(base for base in (OrderedDict, Links, *_CONTAINERS) if issubclass(kind, base))
 
 
 def is_same(first: Any, second: Any) -> bool:
@@ -195,6 +225,10 @@ def holders_of(value: Any) -> dict[str, Any]:
         )
     if kind in (staticmethod, classmethod, property):
         return _links(function=value.fget if kind is property else value.__func__)
+    if kind in (array.array, bytearray) and len(value) <= _MOST_BYTES:
+        return {VARIABLES: _Bytes(value)}
+    if issubclass(kind, threading.local):
+        return {ATTRIBUTES: vars(value)}
     if kind is weakref.ReferenceType:
         return _links(target=value())
     if issubclass(kind, type):
@@ -206,7 +240,7 @@ def _links(**links: Any) -> dict[str, Any]:
     return {LINKS: Links(links)}
 
 
-def _is_code(value: Any) -> bool:
+def is_code(value: Any) -> bool:
     return issubclass(type(value), _CODE)
 
 
@@ -241,8 +275,15 @@ def _of_object(value: Any) -> dict[str, Any]:
         found[VARIABLES] = _Descriptors({name: (member, value) for name, member in slots.items()})
     if is_users:
         return found | _links(type=kind)
-    held = () if issubclass(kind, nn.Module) else found.get(ATTRIBUTES, {}).values()
-    return {} if any(issubclass(type(item), _RESOURCES) for item in held) else found
+    return {} if not issubclass(kind, nn.Module) and is_resource(value) else found
+
+
+def is_resource(value: Any) -> bool:
+    """Whether it is, or directly holds, a thread, a lock, a file or a socket."""
+    held: list[Any] = [value]
+    with suppress(AttributeError):
+        held += object.__getattribute__(value, "__dict__").values()
+    return any(issubclass(type(item), _RESOURCES) for item in held)
 
 
 def _of_class(kind: type) -> dict[str, Any]:
@@ -252,13 +293,14 @@ def _of_class(kind: type) -> dict[str, Any]:
     # A step calls neither a constructor nor the hooks of a trainer or a callback.
     ours = {name for base in kind.__mro__ if origin_of(base.__module__) == "ours" for name in vars(base)}
     unused = {"__init__", "configure_optimizer", *(name for name in ours if name.startswith("on_"))}
-    methods = {name: value for name, value in vars(kind).items() if _is_code(value) and name not in unused}
+    methods = {name: value for name, value in vars(kind).items() if is_code(value) and name not in unused}
     return {VARIABLES: _ClassAttributes(kind), LINKS: Links(methods | bases)}
 
 
-def mentions(function: Any, name: str) -> bool:
+def names_in(function: Any) -> frozenset[str]:
+    """The attributes and globals that its code names."""
     code = getattr(function, "__code__", None)
-    return code is not None and name in _names_in(code)[1]
+    return frozenset() if code is None else _names_in(code)[1]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -288,7 +330,7 @@ def _of_function(function: types.FunctionType) -> dict[str, Any]:
     ]
     while pending:
         role, namespace, wanted = pending.pop()
-        fixed = {name: namespace[name] for name in sorted(wanted) if _is_code(namespace.get(name))}
+        fixed = {name: namespace[name] for name in sorted(wanted) if is_code(namespace.get(name))}
         links |= {name if role == "globals" else f"{role}.{name}": value for name, value in fixed.items()}
         if variables := wanted - fixed.keys():
             found[role] = _Globals(namespace, variables)

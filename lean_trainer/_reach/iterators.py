@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from lean_trainer._reach.holders import contents_of
-from lean_trainer._reach.inventory import Inventory, Place
+from lean_trainer._reach.inventory import Inventory
+from lean_trainer._reach.places import Place
 from lean_trainer._reach.snapshot import Snapshot
 
 _HOST = torch.device("cpu")
@@ -47,7 +48,7 @@ class _Replay:
         return item
 
     def _leave_if_empty(self) -> None:
-        for holder, key in () if self._items else self._homes:
+        for holder, key in () if self._items or self._taken is not None else self._homes:
             contents = contents_of(holder)
             if (contents if isinstance(contents, dict) else dict(enumerate(contents))).get(key) is self:
                 holder[key] = self._source
@@ -63,12 +64,13 @@ def replaying(inventories: list[Inventory]) -> Iterator[list[Place]]:
         replay._homes.append((holder, place.key))
         holder[place.key] = replay
     drawn: list[Place] = []
+    outer = {key: replay._taken for key, (replay, _) in replays.items()}
     for replay, _ in replays.values():
-        replay._taken = 0
+        replay._taken = replay._taken or 0
     try:
         yield drawn
     finally:
-        for replay, place in replays.values():
+        for key, (replay, place) in replays.items():
             drawn += [place] * bool(replay._taken)
-            replay._taken = None
+            replay._taken = outer[key]
             replay._leave_if_empty()

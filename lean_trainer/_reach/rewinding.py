@@ -1,6 +1,7 @@
 """Gives each microbatch the state that the whole batch would have seen, and compares what they leave behind."""
 
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,8 +9,9 @@ import torch
 from torch import Tensor
 
 from lean_trainer import _torch
-from lean_trainer._reach.holders import ATOMS, ITEMS, LINKS, contents_of, holders_of, refill
-from lean_trainer._reach.inventory import Held, Inventory, Place, Writes
+from lean_trainer._reach.holders import ATOMS, ATTRIBUTES, ITEMS, LINKS, contents_of, holders_of, refill
+from lean_trainer._reach.inventory import Inventory, is_metric
+from lean_trainer._reach.places import Held, Place, Writes
 from lean_trainer._reach.snapshot import Snapshot
 
 _DELETED = object()
@@ -33,20 +35,42 @@ class Rewinder:
         for held in self._changed:
             refill(held.holder, held.contents)
 
-    def note_pass(self) -> None:
+    def note_pass(self, *, waiting: bool = True) -> None:
         self._changed = [held for held in self._past.changed() if not held.place.adds_up]
-        for _, place in self._past.written_in_place():
+        for _, place in self._past.written_in_place(waiting=waiting):
             if not place.adds_up:
-                self.fault = self.fault or f"the step writes to {place}, and would do so once for each piece"
+                self.refuse_write(place)
         writes = {name: value for held in self._changed for name, value in _writes_to(held).items()}
         self.writes = writes if self.writes is None else self.writes
         self.compare(writes)
+
+    def refuse_write(self, place: Place) -> None:
+        self.fault = self.fault or f"the step writes to {place}, and would do so once for each piece"
 
     def compare(self, other: dict[str, Any] | None) -> None:
         ours, theirs = self.writes or {}, other or {}
         for name in ours | theirs:
             if not (name in ours and name in theirs and _alike(ours[name], theirs[name], _DEEPEST)):
                 self.fault = self.fault or f"the step changes {name}, and each piece would leave another value there"
+
+
+def metric_totals(inventories: Sequence[Inventory]) -> dict[str, float]:
+    """The sum of the numbers in each public attribute of each metric."""
+
+    def total(value: Any) -> float:
+        if isinstance(value, list | tuple | deque):
+            return sum(map(total, value))
+        if isinstance(value, Tensor):
+            return float(value.detach().abs().double().sum()) if value.layout is torch.strided else 0.0
+        return float(np.abs(value).sum()) if isinstance(value, int | float | np.ndarray | np.number) else 0.0
+
+    metrics = (pair for each in inventories for pair in each.found.values() if is_metric(pair[0]))
+    return {
+        str(Place(place, name)): total(value)
+        for metric, place in metrics
+        for name, value in holders_of(metric).get(ATTRIBUTES, {}).items()
+        if not name.startswith("_")
+    }
 
 
 def _writes_to(held: Held) -> dict[str, Any]:
@@ -70,7 +94,8 @@ def _alike(first: Any, second: Any, depth: int) -> bool:
         return bool(np.array_equal(first, second)) if isinstance(first, np.ndarray) else bool(first == second)
     ours, theirs = holders_of(first), holders_of(second)
     if not ours:
-        return bool(first == second) or type(first).__eq__ is object.__eq__
+        code = getattr(first, "__code__", None)
+        return code is second.__code__ if code else isinstance(first, Hashable) and first == second
     for role in ours.keys() & theirs.keys() - ({LINKS} if len(ours) > 1 else set()):
         one, other = contents_of(ours[role]), contents_of(theirs[role])
         if isinstance(one, dict) and isinstance(other, dict):

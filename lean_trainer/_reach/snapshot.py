@@ -4,7 +4,7 @@ import copy
 import pickle
 import random
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -14,10 +14,12 @@ from torch import Tensor
 
 from lean_trainer import _torch
 from lean_trainer._reach.holders import ITEMS, base_of, contents_of, is_same, refill
-from lean_trainer._reach.inventory import Held, Inventory, Place, Writes
+from lean_trainer._reach.inventory import Inventory
+from lean_trainer._reach.places import Held, Place, Writes
 
 #: A container with more items is copied only once it has been seen to change. Until then its ends are watched.
 _COPIED_ITEMS = 1 << 14
+_SUSPECTED_BYTES = 64 << 20
 
 
 class Snapshot:
@@ -43,6 +45,9 @@ class Snapshot:
         self._generators += [generator for each in inventories for generator in each.generators]
         known = {key: v for key, v in written.values.items() if self._place(key)} if written else {}
         known |= {id(value): value for each in inventories for value in each.small_arrays}
+        if written and values:  # What a step has made has been in no trial, so it is copied until one leaves it alone.
+            named = (pair for each in inventories for pair in each.named)
+            known |= {id(value): value for value, name in named if written.places.get(name, _is_modest(value))}
         known = {key: value for key, value in known.items() if values or not isinstance(value, Tensor)}
         known |= {id(tensor): tensor for each in inventories for tensor in each.small}
         self._values = [value for value in known.values() if isinstance(value, Tensor)]
@@ -76,12 +81,32 @@ class Snapshot:
         found = [held for each in self._inventories for held in each.changed()]
         return found + [held for held in self._long if not is_same(contents_of(held.holder), held.contents)]
 
-    def written_in_place(self) -> list[tuple[Any, Place]]:
-        """The tensors and arrays whose values have changed, and the long containers of which there is no copy."""
-        pairs = zip(self._arrays, self._array_copies, strict=True)
-        arrays = [array for array, before in pairs if array.tobytes() != before.tobytes()]
-        found = [*self._touched(), *self.rebound(), *arrays, *(held.holder for held in self._moved_without_copy())]
+    def written_in_place(self, *, waiting: bool) -> list[tuple[Any, Place]]:
+        """The tensors and arrays whose values have changed, and the long containers of which there is no copy.
+
+        A write through `.data` shows only in the values, and comparing those on a device means `waiting` for it.
+        """
+        with _torch.without_function_modes(), _torch.unobserved():
+            copied = ((t, c) for t, c in zip(self._values, self._copies, strict=True) if waiting or t.is_cpu)
+            tensors = [t for t, c in copied if not (torch.equal(t, c) or t.isnan().any())]
+        found = [
+            *tensors,
+            *self._touched(),
+            *self.rebound(),
+            *self._differing_arrays(),
+            *(held.holder for held in self._moved_without_copy()),
+        ]
         return [(value, place) for value in found if (place := self._place(id(value)))]
+
+    def _differing_arrays(self) -> list[np.ndarray]:
+        pairs = zip(self._arrays, self._array_copies, strict=True)
+        return [array for array, before in pairs if array.tobytes() != before.tobytes()]
+
+    def vet(self, changed: Container[int]) -> None:
+        """Notes for each named place whether a pass has written there. `changed` has ids."""
+        places = self._written.places if self._written else {}
+        for value, name in (pair for each in self._inventories for pair in each.named):
+            places[name] = places.get(name, False) or id(value) in changed
 
     def rebound(self) -> list[Tensor]:
         """The tensors that have since been given other storage, by `tensor.data = ...`."""
@@ -104,10 +129,11 @@ class Snapshot:
 
     def lost(self) -> list[Any]:
         """What has changed and cannot be put back. Later snapshots copy it."""
-        copied = set(map(id, self._values))
-        tensors = [tensor for tensor in self._touched() if id(tensor) not in copied]
+        copied, touched = set(map(id, self._values)), self._touched()
+        tensors = [tensor for tensor in touched if id(tensor) not in copied]
         if self._written is not None:
             self._written.add(tensors)
+            self.vet({id(value) for value in (*touched, *self._differing_arrays())})
             self._written.containers.update(id(held.holder) for held in self._moved())
         return [*tensors, *(held.holder for held in self._moved_without_copy() if not _has_only_grown(held))]
 
@@ -150,6 +176,11 @@ class Snapshot:
             yield
         finally:
             present._restore([*present.changed(), *now], generators=True)
+
+
+def _is_modest(value: Any) -> bool:
+    odd = isinstance(value, Tensor) and (value.is_nested or value.is_quantized or value.is_conj() or value.is_meta)
+    return not odd and value.nbytes <= _SUSPECTED_BYTES and (not isinstance(value, Tensor) or value.is_contiguous())
 
 
 def _ends(container: Any) -> tuple[Any, ...]:

@@ -1,48 +1,63 @@
 """A checkpoint's share of the state that a step can reach: what differs from the start of the run, by its place.
 
-A difference is a mapping with one of these keys: "value", "generator" or "holders". The last has the
-differences of an object's parts, and with "type" stands for a new object. Only classes that the walk meets are built.
+A difference is a mapping. With "holders" it has the differences of an object's parts, and with "type" beside that it
+stands for a new object. "alias" names an object that the run started with, and "again" a new one that came before.
+Any other is one of `step_values`.
 """
 
-import functools
 import types
 import warnings
 import weakref
-import zlib
-from collections import Counter, OrderedDict, defaultdict, deque
+from collections import deque
 from dataclasses import dataclass, field
-from pathlib import PurePath
+from itertools import islice
 from typing import Any
 
 import numpy as np
-from torch import Tensor, nn
+from torch import Tensor
 
-from lean_trainer import _dice
-from lean_trainer._encoding.tree import storable
+from lean_trainer import _torch
 from lean_trainer._job import Job
-from lean_trainer._memory.storages import is_ordinary
-from lean_trainer._reach.holders import ATOMS, ITEMS, LINKS, GradientHooks, contents_of, holders_of, is_same, refill
-from lean_trainer._reach.inventory import GENERATORS, Place, is_long
-from lean_trainer._reach.origin import is_ours
-from lean_trainer._saving.changes import buffers_by_name, fingerprint, parameters_by_name
+from lean_trainer._reach.holders import (
+    ATOMS,
+    ITEMS,
+    LINKS,
+    GradientHooks,
+    Links,
+    contents_of,
+    holders_of,
+    is_code,
+    is_resource,
+    is_same,
+    refill,
+)
+from lean_trainer._reach.inventory import Inventory, is_long
+from lean_trainer._reach.origin import is_ours, origin_of
+from lean_trainer._reach.places import Place, Writes
+from lean_trainer._reach.stocktaker import unused_data
+from lean_trainer._saving import step_values
+from lean_trainer._saving.changes import buffers_by_name, parameters_by_name
+from lean_trainer._saving.step_values import Difference, Names, is_value
 
-Difference = dict[str, Any]
-_BUILT_IN = (dict, list, tuple, deque, OrderedDict, defaultdict, Counter, types.SimpleNamespace, int, float, set)
-_VALUES = (Tensor, np.ndarray, np.generic, PurePath, set, frozenset, *ATOMS)
 _DEEPEST = 100
 _ABSENT = object()
+#: These stand for a key that is no plain value.
+_ID, _OBJECT, _POSITION = "<id>", "<object>", "<position>"
+_GRADIENT_HOOKS = "gradient hooks"
+#: A method or a closure may be a new object each time, with the same things behind it.
+_LINKS = (types.FunctionType, types.MethodType, types.BuiltinMethodType)
 
 
 class _Unstorable(Exception):
-    """It is `derived` if the code makes it again by itself: a hook, a module, or a list of the model's weights."""
-
-    def __init__(self, place: Place, *, derived: bool) -> None:
-        self.place, self.derived = place, derived
+    def __init__(self, place: Place, value: Any) -> None:
+        self.place = place
+        #: A connection to the outside is no state of the training.
+        self.matters = not is_resource(value)
 
 
 @dataclass
 class _Mark:
-    """An object as the run found it. It keeps no tensor alive, but for the items of a long container."""
+    """An object as the run found it. It keeps no tensor alive, but for those in a container that has been replaced."""
 
     kind: type
     identity: int
@@ -50,259 +65,262 @@ class _Mark:
     parts: dict[str, dict[Any, "_Mark"]] = field(default_factory=dict)
 
 
+@dataclass
+class _Found:
+    difference: Difference | None = None
+    #: What had to be left out of it, and the hooks that have been registered there and that no flag accounts for.
+    missed: list[str] = field(default_factory=list)
+    hooks: list[str] = field(default_factory=list)
+
+
 class StepState:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._start: _Mark | None = None
-        self._classes: dict[str, Any] = {_name(kind): kind for kind in _BUILT_IN}
-        self._missed: set[str] = set()
+        self._names = Names()
+        #: The objects that the run started with, by the names of their places, and those names by the objects' ids.
+        self._objects: dict[str, Any] = {}
+        self._places: dict[int, str] = {}
+        self._unused: set[int] = set()
+        self._said: set[str] = set()
+        self._alive: dict[str, Any] = {}
 
-    def _roots(self) -> dict[str, Any]:
+    def _roots(self) -> Any:
         job = self._job
-        self._seen = set(job.findings.written.skipped)
-        self._managed = set(map(id, (*parameters_by_name(job).values(), *buffers_by_name(job).values())))
+        self._seen, self._new = {*job.findings.written.skipped, *self._unused}, dict[int, Any]()
         self._modules = set(map(id, job.weights.modules()))
-        hooks = GradientHooks(job.weights.parameters()).read().values()
-        return {"model": job.model, **job.entry_points} | {f"gradient hook {at}": hook for at, hook in enumerate(hooks)}
+        tensors = parameters_by_name(job) | buffers_by_name(job)
+        self._managed = set(map(id, tensors.values()))
+        for name, tensor in tensors.items():
+            self._remember(tensor, f"<{name}>")
+        hooks = dict(enumerate(GradientHooks(job.weights.parameters()).read().values()))
+        return Links({"model": job.model, **job.entry_points, _GRADIENT_HOOKS: Links(hooks)})
+
+    def _remember(self, value: Any, place: str) -> None:
+        self._objects[place] = weakref.ref(value) if isinstance(value, Tensor | np.ndarray) else lambda: value
+        self._places[id(value)] = place
+
+    def _place_of(self, key: int) -> str | None:
+        """That of the object with this id, if the run started with it."""
+        place = self._places.get(key)
+        return place if place is not None and id(self._objects[place]()) == key else None
 
     def begin(self) -> None:
         """Call it when the program has set everything up, and before anything is restored."""
         if self._start is None:
-            self._start = self._mark(types.MappingProxyType(self._roots()), 0)
+            self._unused = unused_data(self._job.reachable())
+            self._start = self._mark(self._roots(), "", 0)
 
     def capture(self) -> Difference | None:
         self.begin()
         assert self._start is not None
-        known = set(self._missed)
-        found, _ = self._parts_changed(types.MappingProxyType(self._roots()), self._start, None, 0)
-        if missed := sorted(self._missed - known):
+        found = self._parts_changed(self._roots(), self._start, None, 0)
+        hidden = ["the hidden state of the loss"] * any(
+            self._job.findings_of(p).hidden_state for p in self._job.phases()
+        )
+        if missed := [name for name in (*found.missed, *found.hooks, *hidden) if name not in self._said]:
+            self._said.update(missed)
             warnings.warn(
                 f"A checkpoint cannot hold {', '.join(missed[:5])}, which the run has changed. If the training depends "
                 "on it, give the trainer state_dict and load_state_dict.",
                 stacklevel=2,
             )
-        return found
+        return found.difference
 
     def restore(self, difference: Difference | None) -> None:
         self.begin()
         if difference is not None:
-            self._applied(difference, types.MappingProxyType(self._roots()))
+            self._alive = {place: get() for place, get in self._objects.items()}
+            self._applied(difference, self._roots())
+            self._alive, self._new = {}, {}
 
     def _parts(self, value: Any) -> dict[str, tuple[Any, dict[Any, Any]]]:
         """Each holder, with what it holds by keys that are the same in another process."""
         found = {}
-        for role, holder in ({LINKS: value} if type(value) is types.MappingProxyType else holders_of(value)).items():
+        theirs = ("_parameters", "_buffers", "training") if id(value) in self._modules else ()
+        for role, holder in ({LINKS: value} if type(value) is Links else holders_of(value)).items():
             contents = contents_of(holder)
-            if not isinstance(contents, dict) or (
+            by_handle = (
                 role == ITEMS
-                and contents
-                and all(map(callable, contents.values()))
-                and type(next(iter(contents))) is int
-            ):
-                contents = dict(enumerate(contents.values() if isinstance(contents, dict) else contents))
-            theirs = ("_parameters", "_buffers", "training") if id(value) in self._modules else ()
-            found[role] = (
-                holder,
-                {
-                    key if _is_plain(key) else ("#", at): item
-                    for at, (key, item) in enumerate(contents.items())
-                    if not (
-                        isinstance(key, str)
-                        and (key in theirs or key.startswith("_Trainer__") or (key == "forward" and is_ours(item)))
-                    )
-                },
+                and isinstance(contents, dict)
+                and all(type(k) is int and callable(v) for k, v in contents.items())
             )
+            if by_handle or not isinstance(contents, dict):
+                found[role] = holder, dict(enumerate(contents.values() if by_handle else contents))
+            elif role == ITEMS:
+                found[role] = holder, {self._token(key, at): item for at, (key, item) in enumerate(contents.items())}
+            else:
+                ours = (
+                    *theirs,
+                    *(key for key in contents if str(key).startswith("_Trainer__")),
+                    *["forward"] * is_ours(contents.get("forward")),
+                )
+                found[role] = holder, {key: item for key, item in contents.items() if key not in ours}
         return found
 
-    def _digest(self, value: Any) -> Any:
-        if isinstance(value, Tensor):
-            plain = id(value) not in self._managed and is_ordinary(value) and not (value.is_meta or value.is_nested)
-            return plain and (value.shape, fingerprint(self._job, value))
-        if isinstance(value, np.ndarray):
-            plain = value.flags.writeable and not value.dtype.hasobject
-            return plain and (value.shape, zlib.crc32(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data))
-        if issubclass(type(value), GENERATORS):
-            return repr(_crcs(_dice.states({"": value})))
-        return frozenset(value) if isinstance(value, set | frozenset) else repr(value)
+    def _token(self, key: Any, at: int) -> Any:
+        """A key may be an object, such as a parameter, or the id of one."""
+        if type(key) is int and (place := self._place_of(key)) is not None:
+            return _ID, place
+        if step_values.is_plain(key):
+            return key
+        return (_POSITION, at) if (place := self._place_of(id(key))) is None else (_OBJECT, place)
 
-    def _mark(self, value: Any, depth: int) -> _Mark:
+    def _key(self, token: Any) -> Any:
+        if type(token) is not tuple or token[:1] not in ((_ID,), (_OBJECT,)):
+            return token
+        return id(self._alive.get(token[1])) if token[0] == _ID else self._alive.get(token[1])
+
+    def _mark(self, value: Any, place: str, depth: int) -> _Mark:
         mark = _Mark(type(value), id(value))
-        if issubclass(mark.kind, (*_VALUES, *GENERATORS)):
-            mark.digest = self._digest(value)
+        if type(value) not in ATOMS and self._place_of(id(value)) is None:
+            self._remember(value, place)
+        self._names.meet(value)
+        if is_value(value):
+            mark.digest = id(value) in self._managed or step_values.digest(self._job, value)
         elif id(value) not in self._seen and depth < _DEEPEST:
             self._seen.add(id(value))
-            for kind in (mark.kind, value if issubclass(mark.kind, type) else mark.kind):
-                self._classes.setdefault(_name(kind), kind)
-            if _is_long(value):
-                mark.digest = contents_of(value)
+            if issubclass(mark.kind, dict | list | deque | tuple) and is_long(value):
+                inside = Inventory({"": value}, Writes(), self._seen - {id(value)} | self._managed, thorough=True)
+                mark.digest = inside, step_values.stamps(inside)
             else:
                 for role, (_, parts) in self._parts(value).items():
-                    mark.parts[role] = {key: self._mark(item, depth + 1) for key, item in parts.items()}
+                    mark.parts[role] = {k: self._mark(v, f"{place}/{role}:{k}", depth + 1) for k, v in parts.items()}
         return mark
 
-    def _changed(self, value: Any, mark: _Mark | None, place: Place, depth: int) -> tuple[Difference | None, bool]:
-        """The difference, and whether some part of it had to be left out."""
-        kind = type(value)
-        same = mark is not None and mark.kind is kind
-        if mark is not None and same and issubclass(kind, (*_VALUES, *GENERATORS)):
-            if self._digest(value) == mark.digest:
-                return None, False
-            return self._whole(value, place, depth) | {"in_place": mark.identity == id(value)}, False
-        # A method or a closure is a new object each time, with the same things behind it.
-        if mark is None or not same or (mark.identity != id(value) and not _is_link(value)):
-            return self._whole(value, place, depth), False
+    def _changed(self, value: Any, mark: _Mark | None, place: Place, depth: int) -> _Found:
+        same = mark is not None and mark.kind is type(value)
+        if mark is not None and same and is_value(value):
+            identical = mark.identity == id(value) and self._place_of(id(value)) is not None
+            if (id(value) in self._managed and identical) or step_values.digest(self._job, value) == mark.digest:
+                return _Found()
+            return _Found(self._value(value, place) | {"in_place": True} if identical else self._whole(value, place, 0))
+        if mark is None or not same or (mark.identity != id(value) and not self._is_like(value, mark)):
+            return _Found(self._whole(value, place, depth))
         if id(value) in self._seen or depth >= _DEEPEST:
-            return None, False
+            return _Found()
         self._seen.add(id(value))
         if mark.digest is None:
             return self._parts_changed(value, mark, place, depth)
-        if id(value) in self._job.findings.written.nested or not is_same(contents_of(value), mark.digest):
-            return self._whole(value, place, depth) | {"in_place": True}, False
-        return None, False
+        inside, stamps = mark.digest
+        if inside.unchanged() and step_values.stamps(inside) == stamps:
+            return _Found()
+        return _Found(self._anew(value, place, depth) | {"in_place": True})
 
-    def _parts_changed(
-        self, value: Any, mark: _Mark, place: Place | None, depth: int
-    ) -> tuple[Difference | None, bool]:
-        holders, incomplete = dict[str, Any](), False
+    def _is_like(self, value: Any, mark: _Mark) -> bool:
+        if type(value) is Links:
+            return True
+        place = self._places.get(mark.identity)
+        first = self._objects[place]() if place is not None and isinstance(value, _LINKS) else None
+        return first is not None and getattr(first, "__code__", first) == getattr(value, "__code__", value)
+
+    def _parts_changed(self, value: Any, mark: _Mark, place: Place | None, depth: int) -> _Found:
+        holders, found = dict[str, Any](), _Found()
         for role, (_, parts) in self._parts(value).items():
-            before, changed = mark.parts.get(role, {}), dict[Any, Difference]()
+            before, changed, lacking = mark.parts.get(role, {}), dict[Any, Difference](), False
             for key, item in parts.items():
+                count, here = len(self._new), Place(place, key, role)
                 try:
-                    found, lacking = self._changed(item, before.get(key), Place(place, key, role), depth + 1)
+                    if key not in before and _is_hook(place):
+                        found.hooks.append(str(here))
+                        continue
+                    if key not in before and type(key) is tuple and key[:1] == (_POSITION,):
+                        raise _Unstorable(here, key)
+                    part = self._changed(item, before.get(key), here, depth + 1)
                 except _Unstorable as error:
-                    found, lacking = None, True
-                    self._missed |= set() if error.derived else {str(error.place)}
-                incomplete |= lacking
-                changed |= {} if found is None else {key: found}
-            if changed or list(parts) != list(before):
+                    part, lacking = _Found(missed=[str(error.place)] * error.matters), True
+                    self._new = dict(islice(self._new.items(), count))
+                found.missed += part.missed
+                found.hooks += part.hooks
+                changed |= {} if part.difference is None else {key: part.difference}
+            # A flag may say that something which is left out has been made. Without it, the code makes that again.
+            flags = [key for key, part in changed.items() if part.get("value") is True and (lacking or found.hooks)]
+            found.missed += [str(Place(place, key, role)) for key in flags if lacking and found.missed]
+            found.hooks = [] if flags else found.hooks
+            changed = {key: part for key, part in changed.items() if key not in flags}
+            if changed or (list(parts) != list(before) and not _is_hook(place)) or before.keys() - parts.keys():
                 holders[role] = {
                     "keys": list(parts),
                     "gone": [key for key in before if key not in parts],
                     "parts": changed,
                 }
-        if incomplete:  # A flag may say that the rest has been made. Without it, the code makes that again.
-            for holder in holders.values():
-                holder["parts"] = {key: part for key, part in holder["parts"].items() if part.get("value") is not True}
-        return {"holders": holders} if holders else None, incomplete
+        # A library's object is not left with some parts of its own from the checkpoint and others from the start.
+        broken = found.missed and origin_of(type(value).__module__) == "library" and not callable(value)
+        found.difference = {"holders": holders} if holders and not broken else None
+        return found
+
+    def _value(self, value: Any, place: Place) -> Difference:
+        if (difference := step_values.stored(value, self._names)) is None:
+            raise _Unstorable(place, value)
+        return difference
 
     def _whole(self, value: Any, place: Place, depth: int) -> Difference:
-        kind = type(value)
-        if issubclass(kind, GENERATORS):
-            return {"generator": _dice.states({"": value})}
-        if issubclass(kind, _VALUES):
-            if id(value) in self._managed or not storable({"": value}):
-                raise _Unstorable(place, derived=id(value) in self._managed)
-            return {"value": value, "on_device": not value.is_cpu} if isinstance(value, Tensor) else {"value": value}
-        derived = _is_link(value) or isinstance(value, nn.Module) or is_ours(kind)
+        if type(value) in ATOMS:
+            return {"value": value}
+        if (first := self._place_of(id(value))) is not None:
+            return {"alias": first}
+        if id(value) in self._new:
+            return {"again": self._new[id(value)]}
+        self._new[id(value)] = number = len(self._new)
+        return self._anew(value, place, depth) | {"number": number}
+
+    def _anew(self, value: Any, place: Place, depth: int) -> Difference:
+        if is_value(value) or is_code(value) or step_values.is_flat(value):
+            return self._value(value, place)
         parts = {role: items for role, (_, items) in self._parts(value).items() if role != LINKS}
-        plain_keys = all(key[:1] != ("#",) for items in parts.values() for key in items if type(key) is tuple)
-        if derived or not (parts and plain_keys and _name(kind) in self._classes and depth < _DEEPEST):
-            raise _Unstorable(place, derived=derived)
+        placed = any(type(key) is tuple and key[:1] == (_POSITION,) for items in parts.values() for key in items)
+        shell = step_values.shell_of(value, self._names) if parts and not placed and depth < _DEEPEST else None
+        if shell is None or (_is_hook(place) and any(parts.values())):
+            raise _Unstorable(place, value)
         holders = {
             role: {
                 "keys": list(items),
-                "gone": [],
+                "gone": None,
                 "parts": {key: self._whole(item, Place(place, key, role), depth + 1) for key, item in items.items()},
             }
             for role, items in parts.items()
         }
-        factory = value.default_factory if isinstance(value, defaultdict) else None
-        extras = {"maxlen": value.maxlen if isinstance(value, deque) else None, "factory": factory and _name(factory)}
-        return {"type": _name(kind), "holders": holders} | extras
+        return shell | {"holders": holders}
 
     def _applied(self, difference: Difference, old: Any) -> Any:
         """What belongs in the place of `old`, which it may be."""
-        if "generator" in difference:
-            if issubclass(type(old), GENERATORS):
-                _dice.restore({"": old}, difference["generator"])
+        if "alias" in difference:
+            return old if self._alive.get(difference["alias"]) is None else self._alive[difference["alias"]]
+        if "again" in difference:
+            return self._new.get(difference["again"], old)
+        if "holders" not in difference:
+            value = step_values.restored(difference, old, self._job.device, self._names)
+        elif "type" in difference and not (difference.get("in_place") and old is not _ABSENT):
+            value = step_values.empty(difference, self._names)
+        else:
+            value = old
+        if value is None and "value" not in difference:  # This program no longer has its class.
             return old
-        if "value" in difference:
-            return self._value(difference, old)
-        value = old if "type" not in difference or difference.get("in_place") else self._built(difference, old)
-        if value is _ABSENT:
-            return old
-        if _is_long(value):  # It may never change again, and must be in later checkpoints all the same.
-            self._job.findings.written.containers.add(id(value))
-        for role, (holder, parts) in self._parts(value).items():
+        self._new[difference.get("number", -1)] = value
+        for role, (holder, parts) in self._parts(value).items() if "holders" in difference else ():
             if (saved := difference["holders"].get(role)) is not None:
                 new = {key: self._applied(part, parts.get(key, _ABSENT)) for key, part in saved["parts"].items()}
                 if isinstance(holder, tuple):
                     items = [new.get(key, parts.get(key)) for key in saved["keys"]]
                     value = value if is_same(list(holder), items) else tuple.__new__(type(value), items)
+                    self._new[difference.get("number", -1)] = value
                 elif role != LINKS:
-                    _put(holder, role, parts, new, saved)
+                    self._put(holder, role, parts, new, saved)
         return value
 
-    def _value(self, difference: Difference, old: Any) -> Any:
-        value = difference["value"]
-        if difference.get("in_place") and isinstance(old, Tensor):
-            if (old.shape, old.dtype) == (value.shape, value.dtype):
-                old.data.copy_(value)
-            else:
-                old.data = value.to(old.device)
-        elif difference.get("in_place") and isinstance(old, np.ndarray) and old.shape == value.shape:
-            old[...] = value
-        elif difference.get("in_place") and isinstance(old, set):
-            refill(old, list(value))
+    def _put(self, holder: Any, role: str, old: dict[Any, Any], new: dict[Any, Any], saved: dict[str, Any]) -> None:
+        gone = old.keys() - new.keys() if saved["gone"] is None else set(saved["gone"])
+        merged = {key: value for key, value in (old | new).items() if value is not _ABSENT and key not in gone}
+        contents = contents_of(holder)
+        if not isinstance(contents, dict):
+            refill(holder, [merged[key] for key in saved["keys"] if key in merged])
+        elif role != ITEMS:
+            refill(holder, {key: value for key, value in contents.items() if key not in gone} | merged)
         else:
-            return value.to(self._job.device) if difference.get("on_device") else value
-        return old
-
-    def _built(self, difference: Difference, old: Any) -> Any:
-        """An empty object of that type, made without a call to any code of its class."""
-        if (kind := self._classes.get(difference["type"])) is None:
-            return _ABSENT
-        base = next(
-            (
-                base
-                for base in (defaultdict, OrderedDict, dict, list, tuple, deque, types.SimpleNamespace)
-                if issubclass(kind, base)
-            ),
-            object,
-        )
-        value: Any = base.__new__(kind)
-        if base is deque:
-            deque.__init__(value, (), difference["maxlen"])
-        elif base is defaultdict:
-            value.default_factory = getattr(old, "default_factory", None) or self._classes.get(difference["factory"])
-        return value
+            real, order = dict(zip(old, contents, strict=True)), dict.fromkeys([*saved["keys"], *merged])
+            refill(holder, {real[k] if k in real else self._key(k): merged[k] for k in order if k in merged})
 
 
-def _put(holder: Any, role: str, old: dict[Any, Any], new: dict[Any, Any], saved: dict[str, Any]) -> None:
-    merged = {key: value for key, value in (old | new).items() if value is not _ABSENT and key not in saved["gone"]}
-    contents = contents_of(holder)
-    if not isinstance(contents, dict):
-        refill(holder, [merged[key] for key in saved["keys"] if key in merged])
-        return
-    if role != ITEMS:
-        refill(holder, {key: value for key, value in contents.items() if key not in saved["gone"]} | merged)
-        return
-    real = dict(zip(old, contents, strict=True))  # Some keys stand for a position.
-    order = dict.fromkeys([*saved["keys"], *merged])
-    refill(holder, {real.get(key, key): merged[key] for key in order if key in merged})
-
-
-def _name(kind: Any) -> str:
-    return f"{getattr(kind, '__module__', '')}.{getattr(kind, '__qualname__', '')}"
-
-
-def _is_plain(key: Any) -> bool:
-    return all(map(_is_plain, key)) if type(key) is tuple else type(key) in ATOMS or isinstance(key, np.generic)
-
-
-def _is_link(value: Any) -> bool:
-    return isinstance(
-        value,
-        types.FunctionType | types.MethodType | types.BuiltinMethodType | weakref.ReferenceType | functools.partial,
-    )
-
-
-def _is_long(value: Any) -> bool:
-    return issubclass(type(value), dict | list | deque | tuple) and is_long(value)
-
-
-def _crcs(state: Any) -> Any:
-    """`repr` would shorten an array."""
-    if isinstance(state, dict | tuple):
-        return [_crcs(each) for each in (state.values() if isinstance(state, dict) else state)]
-    return zlib.crc32(state.tobytes()) if isinstance(state, np.ndarray) else state
+def _is_hook(place: Place | None) -> bool:
+    """Whether it is a registry of hooks."""
+    return place is not None and (place.key == _GRADIENT_HOOKS or place.key in _torch.HOOK_REGISTRIES)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from lean_trainer import _torch
 from lean_trainer._costs.profile import Block, Profile, Span
 from lean_trainer._costs.trace import Call
 
@@ -48,7 +49,7 @@ def find_blocks(
 
 
 def is_plain_sequential(module: nn.Module) -> bool:
-    return type(module).forward is nn.Sequential.forward
+    return _torch.forward_of(module) is nn.Sequential.forward
 
 
 def _span(call: Call) -> Span:

@@ -18,8 +18,10 @@ from lean_trainer._batches import map_leaves
 from lean_trainer._errors import OtherCode, Unsuitable
 from lean_trainer._memory.storages import tensors_in
 from lean_trainer._patching import Switch
-from lean_trainer._reach.inventory import Inventory, Stocktaker, Writes
+from lean_trainer._reach.inventory import Inventory
+from lean_trainer._reach.places import Writes
 from lean_trainer._reach.snapshot import Snapshot
+from lean_trainer._reach.stocktaker import Stocktaker
 from lean_trainer.strategies._ambient import Ambient
 from lean_trainer.strategies._holding import ChangedInPlace, Holder, hand_over
 

@@ -43,7 +43,7 @@ def movable(model: nn.Module, findings: Findings, fewest_elements: int) -> dict[
     return {
         p: name
         for name, p in model.named_parameters()
-        if p.numel() >= fewest_elements and not (p in fixed or p in findings.written)
+        if p.numel() >= fewest_elements and not (p in fixed or findings.written.pins(p))
     }
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
+from lean_trainer import _torch
 from lean_trainer._errors import Unsuitable
 from lean_trainer._patching import Switch, patched
 from lean_trainer.strategies._lazy_logits import NAME, Head, lazy_logits
@@ -32,7 +33,9 @@ class ChunkedLoss(Strategy):
         if self._idle:
             return [self]
         modules = situation.model.named_modules()
-        linears = {name: m for name, m in modules if type(m).forward is nn.Linear.forward and _has_ordinary_weight(m)}
+        linears = {
+            name: m for name, m in modules if _torch.forward_of(m) is nn.Linear.forward and _has_ordinary_weight(m)
+        }
         if not linears:
             raise Unsuitable(self.name, "the model has no nn.Linear to end in")
         # The output layer is the last one or the widest, and the profile shows whether the guess was right.

@@ -116,7 +116,7 @@ class Half(Precision):
                 castable = parameter.dtype is torch.float32 or parameter.dtype in SIXTEEN_BITS
                 # A small frozen tensor may be a table of frequencies, and one that is written to has no master bits.
                 delicate = not parameter.requires_grad and (parameter.ndim < 2 or parameter.numel() < _SMALL)
-                if castable and not (parameter in wide or delicate or parameter in setup._findings.written):
+                if castable and not (parameter in wide or delicate or setup._findings.written.pins(parameter)):
                     setup._narrowed[parameter] = dtype
             yield
 
