@@ -88,6 +88,11 @@ def test_a_western_text_is_read_wherever_its_first_accent_is(read, monkeypatch, 
         assert read("a.csv", table_of("1" * 50) + f"{text},1", "cp1252")[-1] == (text, "1")
 
 
+def test_a_western_line_that_is_half_accents_is_read(read):
+    with pytest.warns(UserWarning, match="Windows-1252.*hyvää päivää"):
+        assert read("a.csv", "text,label\nhyvää päivää,bad", "cp1252") == [("hyvää päivää", "bad")]
+
+
 @pytest.mark.parametrize(("text", "page"), [("очень и очень", "cp1251"), ("很好看", "gbk"), ("とても良い", "cp932")])
 def test_another_scripts_code_page_must_be_named(read, text, page):
     with pytest.raises(ValueError, match=r"a\.csv, line 2 is not UTF-8.*data\.encoding="):

@@ -4,6 +4,7 @@ import codecs
 import io
 import itertools
 import json
+import re
 import shutil
 import tempfile
 import warnings
@@ -17,7 +18,7 @@ import charset_normalizer
 
 from lean_trainer._recipes.errors import BadArgument, missing, shown
 
-_BLOCK, _SECTOR, _SAMPLE_LINES = 2**18, 512, 200
+_BLOCK, _SECTOR = 2**18, 512
 _NO_TEXT = (b"PK\3\4", b"\x1f\x8b", b"\xd0\xcf\x11\xe0", b"PAR1\x15", b"%PDF-")
 _NAME_ENCODING = ", or name its encoding, such as data.encoding=cp1252 or cp1251"
 
@@ -30,9 +31,9 @@ class TextFile:
     raw: IO[bytes]
     encoding: str
 
-    def decoded(self) -> Iterator[str]:
+    def decoded(self, errors: str = "strict") -> Iterator[str]:
         self.raw.seek(0)
-        return codecs.iterdecode(iter(lambda: self.raw.read(_BLOCK), b""), self.encoding)
+        return codecs.iterdecode(iter(lambda: self.raw.read(_BLOCK), b""), self.encoding, errors)
 
     def blocks(self) -> Iterator[str]:
         """With "\\n" for every line end."""
@@ -104,47 +105,46 @@ def _as_text(path: Path, raw: IO[bytes], named: str | None, remedy: str) -> Text
     start = head.decode(file.encoding, "replace").rstrip("\0")
     if start.count("\0") > len(start) // 10 or (head and not start):
         raise BadArgument(f"{path} is not a text file: it is full of zero bytes. Save it as UTF-8{remedy}.")
-    if not (line := _undecodable_line(file)):
+    # The detector is not asked about valid Unicode, since it takes some short tables in UTF-8 for cp1252.
+    if not (fault := _first_fault(file)):
         return file
-    problem = f"{path}, line {line} is not {file.encoding.upper()} text"
-    sample = b"" if named or unicode != "utf-8" else _lines_beyond_ascii(raw)
-    file.encoding = _guess_encoding(sample) or file.encoding
-    if _undecodable_line(file):
+    line, error = fault
+    problem, guess = f"{path}, line {line} is not {file.encoding.upper()} text", None
+    if not named and unicode == "utf-8" and not _is_damaged_utf8(file):
+        # Offered more code pages, it garbles Western tables. At its usual threshold it refuses some with "°" or "½".
+        guess = charset_normalizer.from_bytes(_telling(error.object), cp_isolation=["cp1252"], threshold=0.5).best()
+    if not guess or _first_fault(file := TextFile(path, raw, guess.encoding)):
         raise BadArgument(f"{problem}. Save it as UTF-8{remedy}.")
-    first = shown(sample.partition(b"\n")[0].decode(file.encoding, "replace"))
+    sample = shown(error.object[max(0, error.start - 15) : error.start + 30].decode(file.encoding, "replace").strip())
     warnings.warn(
-        f"{problem}, so the file is read as Windows-1252: {first}. If that is wrong, save it as UTF-8{remedy}.",
+        f"{problem}, so the file is read as Windows-1252: {sample}. If that is wrong, save it as UTF-8{remedy}.",
         stacklevel=2,
     )
     return file
 
 
-def _undecodable_line(file: TextFile) -> int | None:
+def _first_fault(file: TextFile) -> tuple[int, UnicodeDecodeError] | None:
+    """Its line, and the error, which has the block around it."""
     line = 1
     try:
         for block in file.decoded():
             line += block.count("\n")
     except UnicodeDecodeError as error:
-        return line + error.object[: error.start].decode(file.encoding, "replace").count("\n")
-    except UnicodeError:
-        return line
+        return line + error.object[: error.start].decode(file.encoding, "replace").count("\n"), error
+    except UnicodeError as error:  # Such as UTF-16 without its byte-order mark.
+        return line, UnicodeDecodeError(file.encoding, b"", 0, 0, str(error))
     return None
 
 
-def _lines_beyond_ascii(raw: IO[bytes]) -> bytes:
-    """Only these tell one code page from another, and they may start anywhere in a large file."""
-    raw.seek(0)
-    lines = (line for block in iter(lambda: raw.read(_BLOCK), b"") for line in block.splitlines() if not line.isascii())
-    return b"\n".join(itertools.islice(lines, _SAMPLE_LINES))
+def _telling(block: bytes) -> bytes:
+    """The detector overlooks a few words of another script among plain lines, and refuses "päivää" without those."""
+    return b"\n".join(filter(re.compile(rb"[\x80-\xff]{4}").search, block.splitlines())) or block
 
 
-def _guess_encoding(sample: bytes) -> str | None:
-    """Only for a file that is no Unicode: the detector takes some short tables in valid UTF-8 for cp1252.
-
-    Offered more code pages, it garbles Western tables, and at its usual threshold it refuses those with "°" or "½".
-    """
-    as_utf8 = sample.decode("utf-8", "replace")
-    if sum(character > "\x7f" for character in as_utf8) >= 1.2 * as_utf8.count("\ufffd"):
-        return None  # So much of it is sound that it is damaged UTF-8, which a code page would garble.
-    match = charset_normalizer.from_bytes(sample, cp_isolation=["cp1252"], threshold=0.5).best()
-    return match.encoding if match else None
+def _is_damaged_utf8(file: TextFile) -> bool:
+    """A code page would garble its sound characters, while the warning would show a stray one that looks right."""
+    beyond_ascii = broken = 0
+    for block in file.decoded("replace"):
+        beyond_ascii += len(block) - len(block.encode("ascii", "ignore"))
+        broken += block.count("\ufffd")
+    return beyond_ascii >= 1.2 * broken
