@@ -1,6 +1,5 @@
 """Finds what reading from a loader can change: its random number generators, and its objects' attributes."""
 
-import functools
 import io
 import itertools
 import numbers
@@ -8,7 +7,6 @@ import types
 import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -16,13 +14,18 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from lean_trainer import _torch
-from lean_trainer._reach.inventory import GENERATORS
+from lean_trainer._reach.holders import ATTRIBUTES, ITEMS, VARIABLES, base_of, contents_of, holders_of
+from lean_trainer._reach.inventory import GENERATORS, is_long
 
 _CONTAINERS = (list, tuple, deque, dict)
 _PLAIN = (numbers.Number, np.generic, str, bytes)
-#: Of a longer container, which is a table of samples or a vocabulary, only the start and the length are looked at.
-_MOST_ITEMS = 32
-_MOST_OBJECTS, _DEEPEST, _SMALL_ARRAY_BYTES = 2000, 8, 1 << 14
+_ELSEWHERE = (types.ModuleType, _torch.LoaderIterator)
+#: Of a table of samples or a vocabulary, only the start and the length are looked at.
+_FIRST_ITEMS, _SMALL_ARRAY_BYTES = 32, 1 << 14
+#: Generators are sought once an epoch, and changes after each of a worker's batches.
+_MOST_SEARCHED, _MOST_WATCHED = 20_000, 2000
+_USUAL_PARTS = ("loader", "sampler", "batch_sampler", "dataset", "datasets", "collate_fn", "transform", "transforms")
+_MOST_PARTS, _DEEPEST_PART = 64, 6
 _READING = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call__", "forward")
 #: The code of these packages keeps no generators but the global ones.
 _LIBRARIES = ("builtins", "abc", "typing", "collections", "multiprocessing", "torch", "numpy", "lean_trainer")
@@ -30,7 +33,7 @@ _LIBRARIES = ("builtins", "abc", "typing", "collections", "multiprocessing", "to
 
 def generators_of(loader: Any) -> dict[str, Any]:
     """By names that another process finds too. They may be attributes, or in its code's closures and globals."""
-    found = _walk(loader, code=False), _walk(loader, code=True)
+    found = _in_usual_parts(loader, "loader"), _walk(loader, searching=True)
     return {f"{path}:{key}": value for path, key, value in itertools.chain(*found) if isinstance(value, GENERATORS)}
 
 
@@ -39,19 +42,19 @@ class Attributes:
 
     def __init__(self, *parts: Any) -> None:
         self._parts = parts
-        self._marks = {(path, key): _mark(value) for path, key, value in _walk(parts, code=False)}
+        self._marks = {(path, key): _mark(value) for path, key, value in _walk(parts, searching=False)}
         self._paths = {path for path, _ in self._marks}
 
     def changed(self) -> bool:
         """An object that has appeared, such as a file that is opened on first use, is no change."""
-        found = {(path, key): _mark(value) for path, key, value in _walk(self._parts, code=False)}
+        found = {(path, key): _mark(value) for path, key, value in _walk(self._parts, searching=False)}
         return any(self._marks.get(at) != mark for at, mark in found.items() if at[0] in self._paths)
 
 
 def _mark(value: Any) -> Any:
     if isinstance(value, _PLAIN):
         return value if value == value else "nan"
-    if isinstance(value, dict) and len(value) <= _MOST_ITEMS:
+    if isinstance(value, dict) and len(value) <= _FIRST_ITEMS:
         return sum(not _is_flag(*item) for item in dict.items(value))
     if isinstance(value, (*_CONTAINERS, set)):
         return len(value)
@@ -71,40 +74,64 @@ def _is_flag(key: Any, value: Any) -> bool:
     return isinstance(key, str) and isinstance(value, bool)
 
 
-def _walk(root: Any, *, code: bool) -> Iterator[tuple[str, str, Any]]:
-    """Each value with its owner's path and its own name, the nearest first."""
-    queue, seen = deque([("loader", root, 0)]), {id(root)}
-    while queue:
-        path, owner, depth = queue.popleft()
-        for key, value in itertools.chain(_held_by(owner), _named_by(owner) if code else ()):
-            yield path, key, value
-            leaf = value is None or isinstance(value, (*_PLAIN, *GENERATORS, Tensor, np.ndarray, Iterator))
-            if not leaf and id(value) not in seen and depth < _DEEPEST and len(seen) < _MOST_OBJECTS:
-                seen.add(id(value))
-                queue.append((f"{path}.{key}", value, depth + 1))
+def _in_usual_parts(owner: Any, path: str) -> Iterator[tuple[str, str, Any]]:
+    """Checkpoints rely on these paths, whichever other way the walk takes to the same object."""
+    attributes = getattr(owner, "__dict__", {})
+    yield from ((path, key, value) for key, value in attributes.items())
+    parts = {name: attributes[name] for name in _USUAL_PARTS if attributes.get(name) is not None}
+    if isinstance(owner, list | tuple) and path.endswith("s"):
+        parts = {str(at): part for at, part in enumerate(owner[:_MOST_PARTS])}
+    for name, part in parts.items() if path.count(".") < _DEEPEST_PART else ():
+        yield from _in_usual_parts(part, f"{path}.{name}")
 
 
-def _held_by(owner: Any) -> Iterable[tuple[str, Any]]:
-    if isinstance(owner, types.MethodType):
-        return [("self", owner.__self__), ("function", owner.__func__)]
-    if isinstance(owner, types.BuiltinMethodType | types.MethodWrapperType):
-        return [("self", owner.__self__)]
-    if isinstance(owner, functools.partial):
-        return [("function", owner.func), ("args", owner.args), ("keywords", owner.keywords)]
-    if isinstance(owner, type | types.ModuleType):
+def _walk(root: Any, *, searching: bool) -> Iterator[tuple[str, str, Any]]:
+    """Each value with its owner's path and its own name. What code names comes last, as it may lead anywhere."""
+    held, named, seen = deque([("loader", root)]), deque[tuple[str, Any]](), {id(root): root}
+    while held or named:
+        path, owner = (held or named).popleft()
+        for queue, values in ((held, _held_by(owner, searching)), (named, _named_by(owner) if searching else ())):
+            for key, value in values:
+                yield path, key, value
+                leaf = value is None or isinstance(value, (*_PLAIN, *GENERATORS, Tensor, np.ndarray, *_ELSEWHERE))
+                if not leaf and id(value) not in seen and len(seen) < (_MOST_SEARCHED if searching else _MOST_WATCHED):
+                    seen[id(value)] = value
+                    queue.append((f"{path}.{key}", value))
+
+
+def _held_by(owner: Any, searching: bool) -> Iterator[tuple[str, Any]]:
+    if isinstance(owner, type):
+        return
+    holders = holders_of(owner)
+    if isinstance(owner, types.FunctionType):
+        holders = {VARIABLES: holders.get(VARIABLES, {})}  # Its closure.
+    elif isinstance(owner, types.MethodWrapperType):
+        holders = {VARIABLES: {"self": owner.__self__}}
+    elif not isinstance(owner, types.MethodType):
+        # A step's walk stays out of loaders, this package's data sets, and libraries' objects with an open file.
+        holders[ATTRIBUTES] = getattr(owner, "__dict__", {})
+    for role, holder in holders.items():
+        if role == ITEMS:
+            yield from _items_of(holder, searching)
+        else:
+            yield from contents_of(holder).items()
+
+
+def _items_of(container: Any, searching: bool) -> Iterable[tuple[str, Any]]:
+    """A set has no order that another process would find too."""
+    base = base_of(container)
+    if base in (set, frozenset):
         return ()
-    held = list(getattr(owner, "__dict__", {}).items())
-    if isinstance(owner, dict):
-        items = enumerate(item for item in itertools.islice(dict.items(owner), _MOST_ITEMS) if not _is_flag(*item))
-        held += [(key if isinstance(key, str) else str(at), value) for at, (key, value) in items]
-    elif type(owner) in _CONTAINERS and owner:
-        most = None if isinstance(owner[0], Dataset) else _MOST_ITEMS
-        held += [(str(at), value) for at, value in enumerate(itertools.islice(owner, most))]
-    return held
+    items = iter(base.items(container) if isinstance(container, dict) else enumerate(base.__iter__(container)))
+    first = list(itertools.islice(items, _FIRST_ITEMS))
+    if first and (isinstance(first[0][1], (Dataset, *GENERATORS)) or (searching and not is_long(container))):
+        first += items
+    kept = enumerate(item for item in first if not _is_flag(*item))
+    return [(key if isinstance(key, str) else str(at), value) for at, (key, value) in kept]
 
 
 def _named_by(owner: Any) -> Iterator[tuple[str, Any]]:
-    """What an object's code can reach without going through the object."""
+    """What an object's code can reach without going through the object. Unlike a step's, it may be installed code."""
     if isinstance(owner, types.FunctionType):
         if _is_users(owner):
             yield from _variables_of(owner)
@@ -131,12 +158,8 @@ def _names_in(code: types.CodeType) -> list[str]:
 
 
 def _variables_of(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
-    code = function.__code__
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # The cell is empty.
-            yield name, cell.cell_contents
     yield "defaults", function.__defaults__
-    names = _names_in(code)
+    names = _names_in(function.__code__)
     for name in (name for name in names if name in function.__globals__):
         value = function.__globals__[name]
         if not isinstance(value, types.ModuleType):

@@ -4,6 +4,7 @@ import copy
 import itertools
 import multiprocessing
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 from lean_trainer import Trainer
+from lean_trainer._loader_state import generators_of
 from lean_trainer.callbacks import SaveCheckpoints
 
 pytestmark = pytest.mark.filterwarnings("ignore:There is no checkpoint", "ignore:This DataLoader will create")
@@ -85,6 +87,32 @@ def enclosed():
     return Samples(lambda: generator.random())
 
 
+class Jitter:
+    __slots__ = ("rng",)
+
+    def __init__(self, number):
+        self.rng = random.Random(number)
+
+    def __call__(self):
+        return self.rng.random()
+
+
+def with_many_parts():
+    parts = [Jitter(number) for number in range(40)]
+    return Samples(lambda: parts[-1]())
+
+
+def counting_in_a_closure():
+    count = 0
+
+    def noise():
+        nonlocal count
+        count += 1
+        return count / 50
+
+    return Samples(noise)
+
+
 def peeked(loader):
     next(iter(loader))
     return loader
@@ -98,6 +126,7 @@ LOADERS = {
     "no workers": lambda: shuffled(Samples()),
     "a generator in a closure": lambda: shuffled(enclosed()),
     "a generator deep in the data set": lambda: shuffled(Seeded()),
+    "a generator in a slot of the last of many parts": lambda: shuffled(with_many_parts()),
     "a sampler that counts its epochs": lambda: DataLoader(Samples(), 2, sampler=ByEpoch()),
     "workers": lambda: shuffled(Samples(), num_workers=2),
     "persistent workers": lambda: shuffled(Samples(), **PERSISTENT),
@@ -132,6 +161,7 @@ def test_a_run_in_parts_is_the_plain_loop(tmp_path, name):
     "make_loader",
     [
         lambda: shuffled(Counting()),
+        lambda: shuffled(counting_in_a_closure()),
         lambda: shuffled(Samples(itertools.count().__next__)),
         lambda: DataLoader(Samples(), batch_sampler=Buckets()),
     ],
@@ -159,3 +189,10 @@ def test_persistent_workers_serve_their_loader_after_the_run(tmp_path):
     trainer.fit(ours)
     torch.testing.assert_close(list(ours), expected, rtol=0, atol=0)
     assert (ours.collate_fn, ours.worker_init_fn) == (theirs.collate_fn, None)
+
+
+def test_generators_keep_the_names_that_checkpoints_have_for_them():
+    data = Samples()
+    data.alias = data.transform = SimpleNamespace(transforms=[SimpleNamespace(rng=random.Random()) for _ in range(40)])
+    found = generators_of(DataLoader(data))
+    assert found["loader.dataset.transform.transforms.39:rng"] is data.transform.transforms[39].rng
