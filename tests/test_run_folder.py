@@ -87,6 +87,14 @@ def test_nothing_from_the_environment_is_written_and_the_recipe_runs_again(comma
     assert command.seen["arguments"] == arguments
 
 
+@pytest.mark.parametrize(("name", "value"), [("DATABASE_URL", "db://me:sesame@host"), ("MYSQL_PWD", "sesame")])
+def test_a_pasted_login_is_saved_as_a_reference(command, monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+    recipe = load("r.yaml", [f"callbacks.0.anything={value}/rows"])
+    assert recipe.tree["callbacks"][0]["anything"] == f"{value}/rows"
+    assert "sesame" not in as_yaml(recipe)
+
+
 def test_typed_values_and_paths_from_the_environment(command, monkeypatch):
     variables = {"RATE": "0.012345", "PARTS": "half,compile", "LOGS": "private-place", "ODD": "a ${b} \\${c}"}
     for name, value in variables.items():

@@ -4,7 +4,8 @@ import os
 import re
 from collections.abc import Mapping
 
-_SECRET_NAME = re.compile(r"(token|key|secret|pass|password|passwd|passphrase|credentials?)(_|\d|$)", re.IGNORECASE)
+_SECRET_NAME = re.compile(r"(token|key|secret|pass|password|passwd|passphrase|_pwd|auth|credentials?)(_|\d|$)", re.I)
+_URL_WITH_LOGIN = re.compile(r"://[^/\s]+@")
 #: A shorter value, such as "1" or "cuda", is likely to be in any text by chance.
 _SHORTEST = 6
 
@@ -15,11 +16,15 @@ def named_in(text: str) -> dict[str, str]:
 
 def pasted_into(key: str, text: str) -> dict[str, str]:
     """The secrets that a shell has put into the override `key=text`, by their variables' names."""
+
+    def is_pasted(name: str, value: str) -> bool:
+        is_secret = _SECRET_NAME.search(name) or _URL_WITH_LOGIN.search(value)
+        return value in text if is_secret else value == text and bool(_SECRET_NAME.search(key))
+
     return {
         name: value
         for name, value in sorted(os.environ.items(), key=lambda pair: (not _SECRET_NAME.search(pair[0]), pair[0]))
-        if len(value) >= _SHORTEST
-        and (value in text if _SECRET_NAME.search(name) else value == text and _SECRET_NAME.search(key))
+        if len(value) >= _SHORTEST and is_pasted(name, value)
     }
 
 
