@@ -143,6 +143,8 @@ class Bookmark:
                 "The checkpoint has no random states for these workers and batches, so their draws start anew.",
                 stacklevel=6,
             )
+        elif self._indexed and not self._count and _of_loader(opening) - generators_of(self._loader).keys():
+            next(iter(self._loader), None)  # A generator that is made on first use must be there to be restored.
         self._restore(opening)
         if taken is None:
             return iter(()), 0
@@ -186,6 +188,10 @@ class Bookmark:
     def _on_every_rank(self, value: object) -> bool:
         """The ranks must open equally many epochs, since each takes its order from rank 0."""
         return all(self._job.world.gather("the way back into the data", bool(value)))
+
+
+def _of_loader(states: Mapping[str, Any]) -> set[str]:
+    return {name for name in states if name.startswith("loader")}
 
 
 def _samplers_of(loader: DataLoader[Any]) -> list[Any]:

@@ -54,6 +54,15 @@ class Seeded(Samples):
         return self.parts["flip"][0].random() + (info.id + info.seed % 7 / 7 if info else 0)
 
 
+class Lazy(Samples):
+    def __init__(self):
+        self.rows, self.warned, self.rng = 10, {}, None
+
+    def noise(self):
+        self.rng = self.rng or random.Random(4)
+        return self.rng.random()
+
+
 class Stream(IterableDataset):
     def __iter__(self):
         return ((torch.rand(4), index % 3) for index in range(5))
@@ -127,6 +136,7 @@ LOADERS = {
     "a generator in a closure": lambda: shuffled(enclosed()),
     "a generator deep in the data set": lambda: shuffled(Seeded()),
     "a generator in a slot of the last of many parts": lambda: shuffled(with_many_parts()),
+    "a generator that is made on first use": lambda: shuffled(Lazy()),
     "a sampler that counts its epochs": lambda: DataLoader(Samples(), 2, sampler=ByEpoch()),
     "workers": lambda: shuffled(Samples(), num_workers=2),
     "persistent workers": lambda: shuffled(Samples(), **PERSISTENT),
