@@ -286,3 +286,11 @@ def test_documents(tmp_path):
 
 def test_a_quoted_value_with_tabs_and_line_ends_is_one_value(read):
     assert read("a.tsv", 'text\tlabel\n"a\tb\nc\td"\tgood\n') == [("a\tb\nc\td", "good")]
+
+
+@pytest.mark.parametrize("rows", ["costs 1,500,1\n", "yes, please,1\nno, please,0\n"])
+def test_a_number_or_a_repeated_word_after_an_unquoted_comma_is_no_class(read, rows):
+    usual = "text,label,note\n" + "a,0,\nb,1,\n" * 5
+    with pytest.raises(ValueError, match=r"line 12 has the label .* the end of a text whose label is '1'"):
+        read("a.csv", usual + rows)
+    assert len(read("a.csv", usual + "c,2,1\nd,2,\n")) == 12

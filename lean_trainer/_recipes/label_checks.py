@@ -39,7 +39,7 @@ def check_classes(table: Table, labels: Sequence[str | None], kept: Kept) -> Non
     # Going backwards leaves the first row of each.
     first = dict(zip(reversed(labels), reversed(range(len(labels))), strict=True))
     doubts = itertools.chain(
-        _missing(counts), _totals(table, counts, first), _shifted(table, counts, first), _among_numbers(counts)
+        _missing(counts), _totals(table, counts, first), _shifted(table, labels, counts, first), _among_numbers(counts)
     )
     if len(counts) > max(_FEW_CLASSES, counts.total() / 2):
         raise BadArgument(
@@ -104,17 +104,28 @@ def _totals(table: Table, counts: Counter[str], first: dict[str | None, int]) ->
             yield label, "part of a row of totals", "Remove the row."
 
 
-def _shifted(table: Table, counts: Counter[str], first: dict[str | None, int]) -> Iterator[_Doubt]:
+def _shifted(
+    table: Table, labels: Sequence[str | None], counts: Counter[str], first: dict[str | None, int]
+) -> Iterator[_Doubt]:
     """The rest of a text stands in the label's place, and the label further right, where others have none."""
     if not table.delimiter:
         return
-    index, rare = table.indices[1], [label for label, count in counts.items() if count == 1]
-    for label in rare:
-        for offset, cell in enumerate(table.rows[first[label]][index + 1 :], index + 1):
-            if (other := tidy(cell)) != label and other in counts:
-                beside = table.rows[first[other]][offset : offset + 1]
-                if not any(tidy(each) in counts for each in beside) and not _NUMBER.fullmatch(label):
-                    yield label, f"the end of a text whose label is {shown(other)}", quote_remedy(table)
+
+    def cell(row: int, column: int) -> str:
+        return tidy("".join(table.rows[row][column : column + 1]))
+
+    for label, count in counts.items():
+        for column in range(table.indices[1] + 1, len(table.rows[first[label]])):
+            if (other := cell(first[label], column)) == label or other not in counts:
+                continue
+            beside = cell(first[other], column)
+            if count == 1 and not _NUMBER.fullmatch(label):
+                is_shifted = beside not in counts
+            else:  # A number, or a label that repeats, is more likely to stand before a class by chance.
+                rows = (row for row, each in enumerate(labels) if each == label)
+                is_shifted = not beside and count < counts[other] and all(cell(row, column) in counts for row in rows)
+            if is_shifted:
+                yield label, f"the end of a text whose label is {shown(other)}", quote_remedy(table)
 
 
 def _among_numbers(counts: Counter[str]) -> Iterator[_Doubt]:
