@@ -88,6 +88,11 @@ def test_a_western_text_is_read_wherever_its_first_accent_is(read, monkeypatch, 
         assert read("a.csv", table_of("1" * 50) + f"{text},1", "cp1252")[-1] == (text, "1")
 
 
+def test_a_western_line_that_is_half_accents_is_read(read):
+    with pytest.warns(UserWarning, match="Windows-1252.*hyvää päivää"):
+        assert read("a.csv", "text,label\nhyvää päivää,bad", "cp1252") == [("hyvää päivää", "bad")]
+
+
 @pytest.mark.parametrize(("text", "page"), [("очень и очень", "cp1251"), ("很好看", "gbk"), ("とても良い", "cp932")])
 def test_another_scripts_code_page_must_be_named(read, text, page):
     with pytest.raises(ValueError, match=r"a\.csv, line 2 is not UTF-8.*data\.encoding="):
@@ -281,3 +286,11 @@ def test_documents(tmp_path):
 
 def test_a_quoted_value_with_tabs_and_line_ends_is_one_value(read):
     assert read("a.tsv", 'text\tlabel\n"a\tb\nc\td"\tgood\n') == [("a\tb\nc\td", "good")]
+
+
+@pytest.mark.parametrize("rows", ["costs 1,500,1\n", "yes, please,1\nno, please,0\n"])
+def test_a_number_or_a_repeated_word_after_an_unquoted_comma_is_no_class(read, rows):
+    usual = "text,label,note\n" + "a,0,\nb,1,\n" * 5
+    with pytest.raises(ValueError, match=r"line 12 has the label .* the end of a text whose label is '1'"):
+        read("a.csv", usual + rows)
+    assert len(read("a.csv", usual + "c,2,1\nd,2,\n")) == 12
