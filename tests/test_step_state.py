@@ -4,6 +4,7 @@ import collections
 import copy
 import itertools
 import json
+import os
 import warnings
 import weakref
 from types import SimpleNamespace
@@ -152,6 +153,21 @@ def test_state_that_a_checkpoint_cannot_hold_is_named(tmp_path):
 
     with pytest.warns(UserWarning, match="A checkpoint cannot hold trainer.stream"):
         Own(tower(1), callbacks=[SaveCheckpoints(tmp_path)], quiet=True).fit(regression())
+
+
+def test_a_secret_from_the_environment_stays_out_of_a_checkpoint(tmp_path, monkeypatch):
+    class Own(Trainer):
+        def compute_loss(self, batch):
+            self.connection = {"url": f"db://me:{os.environ['DB_PASSWORD']}@localhost"}
+            self.model[0].weight.uses += 1
+            return shifted(self.model, batch, 0)
+
+    monkeypatch.setenv("DB_PASSWORD", "hunter2")
+    (model := tower(1))[0].weight.uses = 0
+    with pytest.warns(UserWarning, match=r"cannot hold trainer.connection\['url'\]"):
+        Own(model, callbacks=[SaveCheckpoints(tmp_path)], quiet=True).fit(regression())
+    assert not any(b"hunter2" in path.read_bytes() for path in tmp_path.glob("*/*"))
+    assert model[0].weight.uses == 4
 
 
 def test_a_model_that_hooks_itself_once_does_so_again_when_resumed(tmp_path):

@@ -16,6 +16,7 @@ import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from itertools import compress
 from operator import is_
 from typing import Any
 
@@ -158,6 +159,23 @@ class GradientHooks(Variables):
 
     def __delitem__(self, name: tuple[int, str, int]) -> None:
         del getattr(self.parameters[name[0]], name[1])[name[2]]
+
+
+class Tags(Variables):
+    """The public attributes that these parameters have been given. Compiling leaves private ones."""
+
+    def __init__(self, parameters: Sequence[Tensor]) -> None:
+        self._attributes = list(map(vars, parameters))
+
+    def read(self) -> dict[tuple[int, str], Any]:
+        having = compress(enumerate(self._attributes), self._attributes)
+        return {(at, name): value for at, own in having for name, value in own.items() if name[0] != "_"}
+
+    def __setitem__(self, name: tuple[int, str], value: Any) -> None:
+        self._attributes[name[0]][name[1]] = value
+
+    def __delitem__(self, name: tuple[int, str]) -> None:
+        del self._attributes[name[0]][name[1]]
 
 
 def contents_of(holder: Any) -> Any:

@@ -24,6 +24,7 @@ from lean_trainer._reach.holders import (
     LINKS,
     VARIABLES,
     GradientHooks,
+    Tags,
     Variables,
     base_of,
     contents_of,
@@ -77,6 +78,7 @@ class Inventory:
         self.parameters = [p for module in self._kinds["modules"].values() for p in module.parameters(recurse=False)]
         if self.parameters:
             self._enter(id(self.structure), GradientHooks(self.parameters), VARIABLES, Place(None, "gradient hooks"))
+            self._enter(id(self.structure), Tags(self.parameters), ATTRIBUTES, Place(None, "attributes of weights"))
             self._walk(known)
         self._index()
 
@@ -210,8 +212,6 @@ class Inventory:
             self._kinds["registered" if registered else "loose"][id(tensor)] = tensor
             if place.allowance and _is_plain(tensor) and 0 < tensor.nbytes <= place.allowance:
                 self._kinds["small"][id(tensor)] = tensor
-            if type(tensor) is nn.Parameter:
-                self._enter(id(tensor), vars(tensor), ATTRIBUTES, place)
 
     def _enter(self, owner: int, holder: Any, role: str, place: Place) -> None:
         allowance = place.allowance and _NAMED_BYTES

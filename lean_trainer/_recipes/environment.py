@@ -4,8 +4,8 @@ import os
 import re
 from collections.abc import Mapping
 
-_SECRET_NAME = re.compile(r"(token|key|secret|pass|password|passwd|passphrase|_pwd|auth|credentials?)(_|\d|$)", re.I)
-_URL_WITH_LOGIN = re.compile(r"://[^/\s]+@")
+from lean_trainer._encoding import secrets as _secrets
+
 #: A shorter value, such as "1" or "cuda", is likely to be in any text by chance.
 _SHORTEST = 6
 
@@ -18,12 +18,12 @@ def pasted_into(key: str, text: str) -> dict[str, str]:
     """The secrets that a shell has put into the override `key=text`, by their variables' names."""
 
     def is_pasted(name: str, value: str) -> bool:
-        is_secret = _SECRET_NAME.search(name) or _URL_WITH_LOGIN.search(value)
-        return value in text if is_secret else value == text and bool(_SECRET_NAME.search(key))
+        is_secret = _secrets.is_secret(name, value)
+        return value in text if is_secret else value == text and bool(_secrets.NAME.search(key))
 
     return {
         name: value
-        for name, value in sorted(os.environ.items(), key=lambda pair: (not _SECRET_NAME.search(pair[0]), pair[0]))
+        for name, value in sorted(os.environ.items(), key=lambda pair: (not _secrets.NAME.search(pair[0]), pair[0]))
         if len(value) >= _SHORTEST and is_pasted(name, value)
     }
 
@@ -44,7 +44,7 @@ def concealed(text: str, variables: Mapping[str, str]) -> str:
     """With a reference in the place of each variable's value, also where a message has quoted it or cut it short."""
     forms: dict[str, str] = {}
     for name, value in variables.items():
-        if len(value) >= _SHORTEST or (value and _SECRET_NAME.search(name)):
+        if len(value) >= _SHORTEST or (value and _secrets.NAME.search(name)):
             for whole in (value, repr(value)[1:-1]):
                 cut = (f"{whole[:end]}..." for end in range(_SHORTEST, min(len(whole), len(text))))
                 forms = {form: name for form in (whole, *cut) if form in text} | forms

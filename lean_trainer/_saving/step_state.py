@@ -11,12 +11,14 @@ import weakref
 from collections import deque
 from dataclasses import dataclass, field
 from itertools import islice
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from lean_trainer import _torch
+from lean_trainer._encoding.secrets import secrets
 from lean_trainer._job import Job
 from lean_trainer._reach.holders import (
     ATOMS,
@@ -114,6 +116,7 @@ class StepState:
     def capture(self) -> Difference | None:
         self.begin()
         assert self._start is not None
+        self._secrets = secrets()
         found = self._parts_changed(self._roots(), self._start, None, 0)
         hidden = ["the hidden state of the loss"] * any(
             self._job.findings_of(p).hidden_state for p in self._job.phases()
@@ -250,13 +253,19 @@ class StepState:
         return found
 
     def _value(self, value: Any, place: Place) -> Difference:
-        if (difference := step_values.stored(value, self._names)) is None:
+        texts = (
+            item
+            for item in (value if type(value) in (list, deque, set) else [value])
+            if isinstance(item, str | PurePath)
+        )
+        leaks = any(secret in str(text) for text in texts for secret in self._secrets)
+        if leaks or (difference := step_values.stored(value, self._names)) is None:
             raise _Unstorable(place, value)
         return difference
 
     def _whole(self, value: Any, place: Place, depth: int) -> Difference:
         if type(value) in ATOMS:
-            return {"value": value}
+            return self._value(value, place)
         if (first := self._place_of(id(value))) is not None:
             return {"alias": first}
         if id(value) in self._new:

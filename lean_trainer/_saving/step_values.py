@@ -27,6 +27,7 @@ from lean_trainer._saving.changes import fingerprint
 Difference = dict[str, Any]
 _TIMES = {kind.__name__: kind for kind in (datetime.datetime, datetime.date, datetime.time)}
 _VALUES = (Tensor, np.ndarray, np.generic, PurePath, set, frozenset, enum.Enum, *_TIMES.values(), *GENERATORS, *ATOMS)
+_JSON = (type(None), bool, int, float, str)
 _BASES = (defaultdict, OrderedDict, dict, list, tuple, deque, types.SimpleNamespace)
 
 
@@ -119,7 +120,7 @@ def stored(value: Any, names: Names) -> Difference | None:
         return {"name": name, "member": None if is_code(value) else value.name} if name else None
     if type(value) in _TIMES.values():
         return {"time": value.isoformat(), "kind": type(value).__name__}
-    return {"value": value} if is_flat(value) or storable({"": value}) else None
+    return {"value": value} if type(value) in _JSON or is_flat(value) or storable({"": value}) else None
 
 
 def restored(difference: Difference, old: Any, device: torch.device, names: Names) -> Any:
