@@ -25,6 +25,12 @@ def _parameters(op: Any) -> list[tuple[str, bool]]:
     return _torch.op_parameters(op)
 
 
+@cache
+def _only_reads(op: Any) -> bool:
+    """Whether an operator changes no tensor and no generator, whatever its arguments."""
+    return not any(writes or name in ("training", "generator") for name, writes in _parameters(op))
+
+
 def named_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     return {name: value for (name, _), value in zip(_parameters(op), args, strict=False)} | kwargs
 
@@ -68,8 +74,10 @@ class WriteGuard(_torch.TorchDispatchMode):
                 generator.set_state(state.get_state())
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        named = named_arguments(op, args, kwargs or {}) if hasattr(op, "is_view") else {}
-        for key in storage_ids(written_tensors(op, named) if named else ()) - self._copied:
+        if not hasattr(op, "is_view") or _only_reads(op):
+            return op(*args, **(kwargs or {}))
+        named = named_arguments(op, args, kwargs or {})
+        for key in storage_ids(written_tensors(op, named)) - self._copied:
             for tensor in (tensor for each in self._watched for tensor in each.get(key, ())):
                 self._before.append((tensor, tensor.data, tensor.data.clone()))
                 self._copied.add(key)

@@ -5,6 +5,7 @@ import inspect
 import re
 from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
 from operator import attrgetter
 from typing import Any
 
@@ -111,6 +112,7 @@ def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
         return tensor._indices(), tensor._values()
 
 
+@cache
 def op_name(op: Any) -> str:
     """A custom operator keeps its namespace, so that it is not taken for torch's own of that name."""
     return str(op._schema.name).removeprefix("aten::")

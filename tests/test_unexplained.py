@@ -172,6 +172,7 @@ def test_one_seed_and_one_budget_give_one_plan():
                 "PYTHONHASHSEED": str(number),
                 "PYTHONPATH": str(Path(__file__).parents[1]),
                 "CUDA_VISIBLE_DEVICES": "",
+                "OMP_NUM_THREADS": "1",
             },
             stdout=subprocess.PIPE,
             text=True,

@@ -88,12 +88,16 @@ class CpuMeter(Meter):
             # An allocator refuses before it allocates, and so must this.
             self._refuse_above(self.live + _foreseen_bytes(op, args, kwargs))
         result = op(*args, **kwargs)
-        for _, storage in new_storages(op, (args, kwargs), result):
-            self._count(storage)
-        for tensor in tensors_in(result):  # An operator may also resize a storage that it was given.
+        unknown = False
+        for tensor in tensors_in(result):
             for storage in storages_of(tensor):
                 if _torch.storage_id(storage) in self._storages:
-                    self._count(storage)
+                    self._count(storage)  # An operator may resize a storage that it was given.
+                else:
+                    unknown = True
+        if unknown:
+            for _, storage in new_storages(op, (args, kwargs), result):
+                self._count(storage)
         self._settle()
         return result
 

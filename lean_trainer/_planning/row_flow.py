@@ -7,6 +7,7 @@ back into one that doubles. One that grows faster pairs rows up.
 
 import math
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -197,10 +198,19 @@ def may_clamp_a_count(flows: list[Flow]) -> bool:
     return False
 
 
+@cache
+def _may_draw(op: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in op.tags or any(
+        "dropout" in name for name, _ in _torch.op_parameters(op)
+    )
+
+
 class WithoutChance(_torch.TorchDispatchMode):
     """Replaces random draws by constants, so that a batch and its pieces can be compared."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not _may_draw(op):
+            return op(*args, **(kwargs or {}))
         name, named = _torch.op_name(op), named_arguments(op, args, kwargs or {})
         rate = next(
             (key for key in ("dropout_p", "dropout") if named.get(key)),
