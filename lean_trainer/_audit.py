@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import cache
 from typing import Any
 
 from lean_trainer import _torch
@@ -38,6 +39,12 @@ class Audit:
             raise OtherCode("the step runs other code than it was checked on")
 
 
+@cache
+def _settings(op: Any) -> list[int]:
+    """The positions of the arguments that decide how an operator treats the rows."""
+    return [at for at, (name, _) in enumerate(_torch.op_parameters(op)) if name in ("reduction", "dim", "dims")]
+
+
 class _Operators(_torch.TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
@@ -45,5 +52,5 @@ class _Operators(_torch.TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not op.is_view:
-            self.used.add(op)
+            self.used.add((op, *[str(args[at]) for at in _settings(op) if at < len(args)]))
         return op(*args, **(kwargs or {}))

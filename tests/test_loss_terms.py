@@ -68,6 +68,8 @@ LOSSES = {
     "joined terms": lambda m, a, b, y, z: torch.cat([ce(a, y)[None], ce(b, z)[None]]).dot(torch.tensor([1.0, 3])),
     "divided before the sum": lambda m, a, b, y, z: (ce(b, z, reduction="none") * (z > 0) / (z > 0).sum()).sum(),
     "a mean without NaNs": lambda m, a, b, y, z: b[:, 0].where(z > 0, torch.nan).nanmean(),
+    "a mean over a share": lambda m, a, b, y, z: (b[:, 0] * (z > 0)).mean() / (z > 0).float().mean(),
+    "a share that is read": lambda m, a, b, y, z: (b[:, 0] * (z > 0)).mean() / (z > 0).float().mean().item(),
     "a mean times its count": lambda m, a, b, y, z: ce(b, z) * len(z) / 20,
     "a loop over the rows": lambda m, a, b, y, z: sum(row.square().sum() for row in b) / 20,
 }
@@ -153,3 +155,13 @@ def test_the_pass_that_counts_ahead_takes_nothing_from_an_iterator():
     with pytest.warns(UserWarning, match="cannot be wound back"):
         with_loss(loss)(TwoHeads(), accumulate=2, quiet=True).fit(labelled())
     assert seen == list(range(6))
+
+
+@pytest.mark.parametrize("divisors", [(1, 10), (0.5, -2.0)])
+def test_a_number_that_divides_a_mean_is_no_count(card, divisors):
+    model, pending = nn.Linear(1, 1, bias=False), list(divisors)
+    nn.init.zeros_(model.weight)
+    trainer = with_loss(lambda model, batch: model(batch[0]).mean() / pending.pop())
+    options = {"optimizer": lambda weights: torch.optim.SGD(weights, 1.0), "accumulate": 2, "fidelity": "exact"}
+    trainer(model, device=card, quiet=True, **options).fit([(torch.ones(4, 1),)] * 2)
+    assert model.weight.item() == pytest.approx(-sum(1 / divisor for divisor in divisors) / 2)

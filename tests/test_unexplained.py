@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torchmetrics
-from support import Residual, classes, compare, tower, with_loss
+from support import Residual, classes, compare, drift, plain_loop, sgd, tower, with_loss
 from torch import nn
 from torch.nn.utils import prune
 
@@ -211,3 +211,21 @@ def test_a_metric_that_is_given_the_loss_rules_out_pieces_and_one_that_is_given_
     assert by_rows.weight == 48
     with pytest.raises(ValueError, match="would add up to something else"):
         loss_with(torchmetrics.MeanMetric(), torch.mean).fit(classes(16))
+
+
+@pytest.mark.parametrize(("first", "later"), [("mean", "sum"), ("sum", "mean")])
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_a_loss_that_changes_its_reduction_is_weighted_anew(first, later, accumulate):
+    def loss(model, batch):
+        reduction = first if batch[0][0, 0] > 0 else later
+        return 0.05 * F.cross_entropy(model(batch[0]), batch[1], reduction=reduction)
+
+    model, batches = tower(1), classes(32, 4)
+    for step, (x, _) in enumerate(batches):
+        x[:, 0] = 1 if step < 2 else -1
+    reference, ours = copy.deepcopy(model), copy.deepcopy(model)
+    plain_loop(reference, batches, loss)
+    parts = [part for x, y in batches for part in zip(x.chunk(accumulate), y.chunk(accumulate), strict=True)]
+    options = {"accumulate": 2} if accumulate > 1 else {"strategies": [Microbatch(8)]}
+    with_loss(loss)(ours, optimizer=sgd, fidelity="exact", quiet=True, **options).fit(parts)
+    assert drift(ours, reference, model) < 1e-4

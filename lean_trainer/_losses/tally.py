@@ -34,6 +34,18 @@ def read_pass(loss: Loss, terms: list[Term] | None, weighting: Weighting | None,
     return Pass(value, count, [Count(MEAN, count, count)], metrics)
 
 
+def _without_schedules(terms: list[Term], weighting: Weighting | None) -> list[Term]:
+    """In `mean / step` the number is a factor, and no part of the count."""
+    if not (weighting and weighting.scheduled):
+        return terms
+    return [
+        term
+        if term.over_numbers == 1
+        else replace(term, count=term.count / term.over_numbers, factor=term.factor / term.over_numbers, over_numbers=1)
+        for term in terms
+    ]
+
+
 def _pass_of(
     loss: Loss, value: Any, metrics: Any, terms: list[Term] | None, weighting: Weighting | None, rows: Callable[[], int]
 ) -> Pass:
@@ -41,9 +53,10 @@ def _pass_of(
         kind = weighting.kinds[0] if weighting and weighting.whole else ROWS
         count = 1 if kind == SUM else rows()
         return Pass(value, rows(), [Count(kind, count, count)], metrics)
-    known = weighting.kinds if weighting and len(weighting.kinds) == len(terms) else None
+    known = weighting.kinds_of(terms) if weighting else None
     totals = {total.item() for total in loss.scalars.totals} if loss.scalars else set()
     counts = []
+    terms = _without_schedules(terms, weighting)
     inner = dict(enumerate(loss.scalars.divisors)) if loss.scalars and known and weighting else {}
     for at, (term, kind) in enumerate(zip(terms, known or kinds_by_looks(terms), strict=True)):
         if weighting and inner and weighting.divisors and weighting.divisors[at] in inner:
@@ -199,7 +212,7 @@ class QuietTally(Tally):
 
     def _count_of(self, terms: list[Term], piece: bool) -> tuple[Any, int]:
         """The count, and the largest that may stand for an empty pass."""
-        term, weighting = terms[0], self._weighting
+        term, weighting = _without_schedules(terms, self._weighting)[0], self._weighting
         is_mean = weighting.kinds == (MEAN,) if weighting else not piece
         if len(terms) > 1 or isinstance(term.factor, Tensor) or not is_mean:
             raise MustWait

@@ -3,7 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -50,6 +50,8 @@ class Term:
     #: Its last node in the graph, and what the loss multiplies that node's result by.
     node: Any = field(default=None, compare=False, repr=False)
     scale: tuple[float, float] = field(default=(1.0, 1.0), compare=False, repr=False)
+    #: The part of its count that is Python numbers which divide a mean.
+    over_numbers: float = field(default=1.0, compare=False, repr=False)
 
     def value_in(self, scalars: "Scalars | None") -> float | None:
         """Its part of the loss, if that was recorded. It waits for the device."""
@@ -79,13 +81,13 @@ def terms_of(loss: Tensor, *, waiting: bool = True) -> list[Term] | None:
     if loss.grad_fn is None:
         return None
     number = _number if waiting else _number_or_tensor
-    terms, pending = list[Term](), [(loss.grad_fn, 1.0, 1.0, False)]
+    terms, pending = list[Term](), [(loss.grad_fn, 1.0, 1.0, None)]
     while pending:
         if len(terms) + len(pending) > _MOST_TERMS:
             return None
-        node, count, factor, divided = pending.pop()
+        node, count, factor, over = pending.pop()
         try:
-            found = _vector_of_terms(loss, node, number) or _step(node, count, factor, divided, number)
+            found = _vector_of_terms(loss, node, number) or _step(node, count, factor, over, number)
         except (_Unrecognised, AttributeError):
             found = _opaque(node, count, factor, number)
         if isinstance(found, Term):
@@ -113,8 +115,11 @@ def _kind(node: Any) -> str:
     return str(node.name()).partition("Backward")[0]
 
 
-def _step(node: Any, count: Any, factor: Any, divided: bool, number: _Reader) -> Term | list[tuple[Any, ...]]:
-    """The term that ends in this node, or the node's inputs if it is linear in them."""
+def _step(node: Any, count: Any, factor: Any, over: float | None, number: _Reader) -> Term | list[tuple[Any, ...]]:
+    """The term that ends in this node, or the node's inputs if it is linear in them.
+
+    `over` is the product of the Python numbers among the divisors so far, and None if there is no divisor.
+    """
     kind = _kind(node)
     inputs = [child for child, _ in node.next_functions]
     live = [child for child in inputs if child is not None]
@@ -123,13 +128,16 @@ def _step(node: Any, count: Any, factor: Any, divided: bool, number: _Reader) ->
         size, own = reduced
         if not (len(live) == 1 and _kind(live[0]) == "Stack" and _holds_scalars(live[0], size)):
             total = count * (1 if own is None else own)
-            return Term(total, factor, size, own is not None, divided, node=node, scale=(factor, count))
+            term = Term(total, factor, size, own is not None, over is not None, node=node, scale=(factor, count))
+            return replace(term, over_numbers=over) if term.averaged and over else term
         inputs = [child for child, _ in live[0].next_functions]
         signs = [1 / (own or 1)] * len(inputs)
     elif kind == "Mul" and len(live) == 1:
         factor = factor * number(_torch.saved(node, "self" if inputs[0] is None else "other"))
     elif kind == "Div" and len(live) == 1 and inputs[0] is not None:
-        count, divided = count * number(_torch.saved(node, "other")), True
+        divisor = _torch.saved(node, "other")
+        count = count * number(divisor)
+        over = (over or 1.0) * (_number(divisor) if _is_python_number(divisor) else 1.0)
     elif kind in ("Add", "Sub", "Rsub"):
         alpha = _torch.saved(node, "alpha")
         signs = {"Add": [1.0, alpha], "Sub": [1.0, -alpha], "Rsub": [-alpha, 1.0]}[kind]
@@ -138,9 +146,7 @@ def _step(node: Any, count: Any, factor: Any, divided: bool, number: _Reader) ->
     elif kind not in _COPIES:
         raise _Unrecognised
     pairs = zip(inputs, signs, strict=False)
-    return [
-        (child, count, factor if sign == 1 else factor * sign, divided) for child, sign in pairs if child is not None
-    ]
+    return [(child, count, factor if sign == 1 else factor * sign, over) for child, sign in pairs if child is not None]
 
 
 def _vector_of_terms(loss: Tensor, node: Any, number: _Reader) -> list[tuple[Any, ...]]:
@@ -167,7 +173,7 @@ def _vector_of_terms(loss: Tensor, node: Any, number: _Reader) -> list[tuple[Any
     with _torch.unobserved():
         edges = [torch.autograd.graph.GradientEdge(*edge) for edge in members]
         factors = torch.autograd.grad(loss, edges, retain_graph=True)
-    return [(child, 1.0, number(factor), False) for (child, _), factor in zip(members, factors, strict=True)]
+    return [(child, 1.0, number(factor), None) for (child, _), factor in zip(members, factors, strict=True)]
 
 
 def _opaque(node: Any, count: Any, factor: Any, number: _Reader) -> Term:
@@ -178,7 +184,7 @@ def _opaque(node: Any, count: Any, factor: Any, number: _Reader) -> Term:
         below = pending.pop() if pending else None
         if below is not None and all(math.prod(shape) == 1 for shape in _torch.input_shapes(below)):
             try:
-                found = _step(below, 1.0, 1.0, False, number)
+                found = _step(below, 1.0, 1.0, None, number)
             except (_Unrecognised, AttributeError):
                 found = []
             if isinstance(found, Term):
@@ -230,6 +236,17 @@ def _number_or_tensor(value: Any) -> Any:
         with _torch.unobserved():
             return value.detach().reshape(()).double()
     return _number(value)
+
+
+def _is_python_number(value: Any) -> bool:
+    """Autograd may save one as a tensor, which then still gives way to any other dtype of its kind."""
+    if not isinstance(value, Tensor):
+        return True
+    if not value.is_cpu or value.dtype not in (torch.float64, torch.int64):
+        return False
+    with _torch.unobserved():
+        narrow = torch.empty((), dtype=torch.float32 if value.is_floating_point() else torch.int32, device="cpu")
+        return not value.ndim and torch.result_type(value, narrow) is narrow.dtype
 
 
 def _is_many(value: Any) -> bool:

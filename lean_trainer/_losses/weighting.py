@@ -35,6 +35,21 @@ class Weighting:
     adds_up: bool = True
     #: For a term that is divided before it is summed, which of the pass's divisors is its count.
     divisors: tuple[int | None, ...] = ()
+    #: Whether the Python numbers that divide its means come from elsewhere than the batch, as in `mean / step`.
+    scheduled: bool = False
+    #: For each term as it was compared: whether its reduction was a mean, and its factor.
+    forms: tuple[tuple[bool, float], ...] = ()
+
+    def kinds_of(self, terms: Sequence[Term]) -> list[str] | None:
+        """None if the loss now has other terms. One may have gone from a mean to a sum since, or back."""
+        if len(terms) != len(self.kinds):
+            return None
+        kinds = list(self.kinds)
+        for at, (term, (averaged, factor)) in enumerate(zip(terms, self.forms, strict=False)):
+            if term.averaged != averaged:
+                summed = averaged and not (term.divided or term.opaque) and term.factor == factor
+                kinds[at] = SUM if summed else kinds_by_looks([term])[0]
+        return kinds
 
     @property
     def needs_scalars(self) -> bool:
@@ -74,7 +89,8 @@ class Weighting:
                 kinds.append(ROWS if more.from_batch[at] else FIXED)
         means = MEAN in kinds and {*kinds} <= {MEAN, FIXED}
         adds_up = regular and (means or {*kinds} == {SUM})
-        return cls(tuple(kinds), clamped=clamped, adds_up=adds_up, divisors=tuple(divisors))
+        forms = tuple((term.averaged, term.factor) for term in more.terms)
+        return cls(tuple(kinds), clamped=clamped, adds_up=adds_up, divisors=tuple(divisors), forms=forms)
 
 
 def kinds_by_looks(terms: Sequence[Term]) -> list[str]:

@@ -93,6 +93,8 @@ class Lab:
             return None, None
         clamped = may_clamp_a_count(twice.flows)
         weighting = Weighting.compare(once.reading, twice.reading, doubled=doubled, clamped=clamped)
+        if weighting and doubled and any(term.averaged and term.divided for term in once.reading.terms):
+            weighting = replace(weighting, scheduled=self.python_numbers(batch, count) is None)
         return weighting, coupling(once.flows, twice.flows) if doubled else None
 
     def python_numbers(self, batch: Any, count: int = 2) -> str | None:
