@@ -73,6 +73,10 @@ def storage_users(tensor: Tensor) -> int:
     return int(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata))
 
 
+def base_of_view(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
 def storage_id(storage: torch.UntypedStorage) -> int:
     return storage._cdata
 

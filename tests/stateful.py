@@ -3,6 +3,8 @@
 import collections
 import enum
 import functools
+import logging
+import queue
 import random
 import sys
 import types
@@ -253,6 +255,62 @@ def probe_with_its_own_optimizer():
     return loss, probe.tolist
 
 
+def bank_in_a_queue():
+    bank = queue.Queue()
+
+    def loss(model, batch):
+        oldest = bank.get() if bank.qsize() >= 3 else 0
+        bank.put(batch[1].mean().item())
+        return shifted(model, batch, oldest)
+
+    return loss, lambda: list(bank.queue)
+
+
+def namespace_with_a_logger():
+    own = types.SimpleNamespace(log=logging.getLogger(__name__), other=None, warm=False, calls=0)
+
+    def loss(model, batch):
+        own.calls += 1
+        if own.calls == 2:
+            own.warm, own.other = True, logging.getLogger("other")
+        return shifted(model, batch, own.calls * own.warm)
+
+    return loss, lambda: (own.calls, own.warm, own.other.name)
+
+
+def attribute_of_a_tensor():
+    weight = torch.ones(4)
+    weight.steps = 0
+
+    def loss(model, batch):
+        weight.steps += 1
+        return shifted(model, batch, weight.steps)
+
+    return loss, lambda: weight.steps
+
+
+def view_made_on_the_way():
+    table, own = torch.zeros(2, 4), types.SimpleNamespace(row=None)
+
+    def loss(model, batch):
+        own.row = table[1] if own.row is None else own.row
+        own.row += batch[1].mean(0)
+        return shifted(model, batch, table.sum(0))
+
+    return loss, table.tolist
+
+
+def gradient_for_the_next_call():
+    held = torch.zeros(4, requires_grad=True)
+
+    def loss(model, batch):
+        shift = 0 if held.grad is None else held.grad
+        held.grad = batch[1].mean(0)
+        return shifted(model, batch, shift)
+
+    return loss, lambda: held.grad.tolist()
+
+
 LOSSES = {
     factory.__name__: factory
     for factory in (
@@ -274,6 +332,10 @@ LOSSES = {
         array_behind_a_tensor,
         things_that_are_made_on_the_way,
         probe_with_its_own_optimizer,
+        bank_in_a_queue,
+        namespace_with_a_logger,
+        attribute_of_a_tensor,
+        view_made_on_the_way,
     )
 } | {"small_array": functools.partial(array, 8), "large_array": functools.partial(array, 200_000)}
 

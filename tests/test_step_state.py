@@ -1,10 +1,14 @@
 """Trials, retries and recomputing leave no trace in what a step can reach, and checkpoints hold what it changed."""
 
+import base64
 import collections
 import copy
+import functools
 import itertools
 import json
 import os
+import queue
+import threading
 import warnings
 import weakref
 from types import SimpleNamespace
@@ -12,9 +16,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
-from stateful import LOSSES, regression, shifted
+from stateful import LOSSES, gradient_for_the_next_call, regression, shifted
 from support import (
     Fault,
+    Outside,
     Residual,
     assert_same_bits,
     compare,
@@ -61,12 +66,12 @@ def test_trials_a_retry_and_a_second_pass_leave_no_trace(kind):
     assert kept() == expected
 
 
-@pytest.mark.parametrize("kind", LOSSES)
-def test_a_resumed_run_has_the_state_of_the_loss(kind, tmp_path):
+@pytest.mark.parametrize("factory", [*LOSSES.values(), gradient_for_the_next_call], ids=[*LOSSES, "gradient"])
+def test_a_resumed_run_has_the_state_of_the_loss(factory, tmp_path):
     model, batches = tower(1), regression(count=6)
-    reference, expected = plainly(LOSSES[kind], model, batches)
+    reference, expected = plainly(factory, model, batches)
     for steps in (2, 4, 6):
-        loss, kept = LOSSES[kind]()
+        loss, kept = factory()
         with warnings.catch_warnings():
             warnings.filterwarnings("error", "A checkpoint cannot hold")
             ours, _ = fitted(
@@ -170,6 +175,55 @@ def test_a_secret_from_the_environment_stays_out_of_a_checkpoint(tmp_path, monke
     assert model[0].weight.uses == 4
 
 
+@pytest.mark.parametrize(
+    "keep",
+    [str.encode, lambda s: {s: 1}, lambda s: {("url", s): 1}, lambda s: frozenset([s]), lambda s: {("url", s)}],
+    ids=["bytes", "key", "tuple as key", "frozenset", "set of tuples"],
+)
+def test_a_secret_stays_out_in_any_form(keep, tmp_path, monkeypatch):
+    own = SimpleNamespace(new=None, cache={})
+
+    def loss(model, batch):
+        own.new, own.cache[os.environ["DB_PASSWORD"]] = keep(os.environ["DB_PASSWORD"]), iter(())
+        return shifted(model, batch, 0)
+
+    monkeypatch.setenv("DB_PASSWORD", "hunter2")
+    with pytest.warns(UserWarning, match=r"cannot hold .*own\.new") as caught:
+        fitted(loss, tower(1), regression(), callbacks=[SaveCheckpoints(tmp_path)])
+    forms = (b"hunter2", b"hunter2".hex().encode(), base64.b64encode(b"hunter2"))
+    assert not any(form in path.read_bytes() for path in tmp_path.glob("*/*") for form in forms)
+    assert not any("hunter2" in str(each.message) for each in caught if "cannot hold" in str(each.message))
+
+
+@pytest.mark.parametrize("strategies", [[], ["checkpointing"]])
+def test_trials_leave_a_cache_of_random_draws_empty(strategies):
+    def factory():
+        shift = functools.cache(lambda size: torch.randn(size))
+        return lambda model, batch: shifted(model, batch, shift(4) + torch.randn(4)), int
+
+    model, batches = tower(2), regression()
+    reference, _ = plainly(factory, model, batches)
+    assert drift(fitted(factory()[0], model, batches, strategies=strategies)[0], reference, model) < 1e-5
+
+
+def test_a_queue_that_another_thread_reads_gets_each_item_once():
+    outbox, received, numbers = queue.Queue(), Outside(), Outside()
+
+    def loss(model, batch):
+        numbers.append(0)
+        outbox.put(len(numbers))
+        return shifted(model, batch, 0)
+
+    reader = threading.Thread(target=lambda: [received.append(item) for item in iter(outbox.get, None)])
+    reader.start()
+    try:
+        fitted(loss, tower(1), regression())
+    finally:
+        outbox.put(None)
+        reader.join()
+    assert received.take() == list(range(1, len(numbers) + 1))
+
+
 def test_a_model_that_hooks_itself_once_does_so_again_when_resumed(tmp_path):
     class Doubles(nn.Module):
         def __init__(self):
@@ -190,7 +244,8 @@ def test_a_model_that_hooks_itself_once_does_so_again_when_resumed(tmp_path):
     reference, _ = plainly(lambda: (loss, int), model, batches)
     for steps in (2, 4):
         fit = {"steps": steps, "resume": tmp_path}
-        ours, _ = fitted(loss, model, batches, callbacks=[SaveCheckpoints(tmp_path)], fit=fit)
+        with pytest.warns(UserWarning, match="cannot hold model.hooked"):
+            ours, _ = fitted(loss, model, batches, callbacks=[SaveCheckpoints(tmp_path)], fit=fit)
     assert drift(ours, reference, model) < 1e-5
 
 

@@ -23,6 +23,7 @@ from lean_trainer._reach.inventory import Inventory
 from lean_trainer._reach.iterators import replaying
 from lean_trainer._reach.places import Place, Writes
 from lean_trainer._reach.snapshot import Snapshot
+from lean_trainer._reach.standard_library import kept_empty
 from lean_trainer.strategies.base import Setup
 
 #: So many bytes of arrays are copied for each trial, the smallest first.
@@ -48,7 +49,8 @@ def sandbox(job: Job, setup: Setup, batches: Sequence[Any], *, guarded: bool = T
     with warnings.catch_warnings(), job.others_frozen():
         warnings.simplefilter("ignore")  # They may be about a cut that is then dropped. A real step gives its own.
         with (
-            replaying(job.reachable()) as drawn,
+            replaying(inventories := job.reachable()) as drawn,
+            kept_empty(cache for each in inventories for cache in each.caches),
             _undone(job, setup, batches, effects, guarded=guarded),
             job.interruptible(),
         ):

@@ -8,6 +8,7 @@ import enum
 import functools
 import io
 import logging
+import queue
 import socket
 import sys
 import threading
@@ -27,6 +28,7 @@ from torch.utils.data import DataLoader
 
 from lean_trainer import _torch
 from lean_trainer._reach.origin import is_ours, origin_of
+from lean_trainer._reach.standard_library import is_private_queue, is_users_cache
 
 #: The roles of an object's holders.
 ITEMS, ATTRIBUTES, VARIABLES, LINKS = "items", "attributes", "variables", "links"
@@ -46,6 +48,7 @@ _RESOURCES = (
     threading.Event,
     type(threading.Lock()),
     type(threading.RLock()),
+    queue.Queue,
     io.IOBase,
     logging.Logger,
     socket.socket,
@@ -136,6 +139,24 @@ class _Bytes(Variables):
         own[:] = array.array(own.typecode, value) if isinstance(own, array.array) else value
 
 
+class _Cache(Variables):
+    """The entries of an `lru_cache` cannot be read or stored. It only shows whether there are any."""
+
+    _ENTRIES = object()
+
+    def __init__(self, function: Any) -> None:
+        self._function = function
+
+    def read(self) -> dict[str, Any]:
+        return {"cache": self._ENTRIES} if self._function.cache_info().currsize else {}
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        pass
+
+    def __delitem__(self, name: str) -> None:
+        pass
+
+
 class GradientHooks(Variables):
     """The user's hooks on these parameters, by the parameter, the kind of hook and the key of its handle."""
 
@@ -162,7 +183,7 @@ class GradientHooks(Variables):
 
 
 class Tags(Variables):
-    """The public attributes that these parameters have been given. Compiling leaves private ones."""
+    """The public attributes that these tensors have been given. Compiling leaves private ones."""
 
     def __init__(self, parameters: Sequence[Tensor]) -> None:
         self._attributes = list(map(vars, parameters))
@@ -245,7 +266,9 @@ def holders_of(value: Any) -> dict[str, Any]:
         return _links(function=value.fget if kind is property else value.__func__)
     if kind in (array.array, bytearray) and len(value) <= _MOST_BYTES:
         return {VARIABLES: _Bytes(value)}
-    if issubclass(kind, threading.local):
+    if is_users_cache(value):
+        return {VARIABLES: _Cache(value), **_links(function=value.__wrapped__)}
+    if issubclass(kind, threading.local) or is_private_queue(value):
         return {ATTRIBUTES: vars(value)}
     if kind is weakref.ReferenceType:
         return _links(target=value())
@@ -293,7 +316,7 @@ def _of_object(value: Any) -> dict[str, Any]:
         found[VARIABLES] = _Descriptors({name: (member, value) for name, member in slots.items()})
     if is_users:
         return found | _links(type=kind)
-    return {} if not issubclass(kind, nn.Module) and is_resource(value) else found
+    return {} if not issubclass(kind, (nn.Module, dict, *_PLAIN)) and is_resource(value) else found
 
 
 def is_resource(value: Any) -> bool:

@@ -34,13 +34,14 @@ from lean_trainer._reach.holders import (
 )
 from lean_trainer._reach.origin import origin_of
 from lean_trainer._reach.places import Held, Place, Writes
+from lean_trainer._reach.standard_library import is_users_cache
 
 GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 #: A container with more items, or more objects in or below them, is long: a data set, a vocabulary or a history.
 _MOST_ITEMS, _MOST_OBJECTS, _MOST_BELOW = 4096, 256, 2048
 #: Up to these sizes a tensor or an array is copied in every step. A larger one is once it has been seen to change.
 _NAMED_BYTES, _ITEM_BYTES, _ARRAY_BYTES, _FEW_ITEMS = 4096, 64, 1 << 16, 16
-_KINDS = ("long", "modules", "registered", "loose", "small", "small_arrays", "large_arrays", "generators")
+_KINDS = ("long", "modules", "registered", "loose", "small", "small_arrays", "large_arrays", "generators", "caches")
 
 
 class Inventory:
@@ -55,6 +56,7 @@ class Inventory:
     small_arrays: list[np.ndarray]
     large_arrays: list[np.ndarray]
     generators: list[Any]
+    caches: list[Any]
 
     def __init__(
         self, roots: Mapping[str, Any], written: Writes, known: Set[int] = frozenset(), *, thorough: bool = False
@@ -201,6 +203,8 @@ class Inventory:
             if issubclass(kind, nn.Module):
                 self._kinds["modules"][key] = value
                 place = place._replace(allowance=self._allowance)
+            elif is_users_cache(value):
+                self._kinds["caches"][key] = value
             if is_metric(value) or issubclass(kind, _torch.NormWithStatistics):
                 place = place._replace(adds_up=True)
             for role, holder in reversed(holders_of(value).items()):
@@ -212,6 +216,8 @@ class Inventory:
             self._kinds["registered" if registered else "loose"][id(tensor)] = tensor
             if place.allowance and _is_plain(tensor) and 0 < tensor.nbytes <= place.allowance:
                 self._kinds["small"][id(tensor)] = tensor
+            if vars(tensor) and not (registered and isinstance(tensor, nn.Parameter)):
+                self._enter(id(tensor), Tags([tensor]), ATTRIBUTES, place)
 
     def _enter(self, owner: int, holder: Any, role: str, place: Place) -> None:
         allowance = place.allowance and _NAMED_BYTES

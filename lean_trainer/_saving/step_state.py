@@ -11,7 +11,6 @@ import weakref
 from collections import deque
 from dataclasses import dataclass, field
 from itertools import islice
-from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -20,6 +19,7 @@ from torch import Tensor
 from lean_trainer import _torch
 from lean_trainer._encoding.secrets import secrets
 from lean_trainer._job import Job
+from lean_trainer._memory.storages import storage_ids
 from lean_trainer._reach.holders import (
     ATOMS,
     ITEMS,
@@ -36,6 +36,7 @@ from lean_trainer._reach.holders import (
 from lean_trainer._reach.inventory import Inventory, is_long
 from lean_trainer._reach.origin import is_ours, origin_of
 from lean_trainer._reach.places import Place, Writes
+from lean_trainer._reach.standard_library import is_private_queue
 from lean_trainer._reach.stocktaker import unused_data
 from lean_trainer._saving import step_values
 from lean_trainer._saving.changes import buffers_by_name, parameters_by_name
@@ -54,7 +55,7 @@ class _Unstorable(Exception):
     def __init__(self, place: Place, value: Any) -> None:
         self.place = place
         #: A connection to the outside is no state of the training.
-        self.matters = not is_resource(value)
+        self.matters = is_private_queue(value) or not is_resource(value)
 
 
 @dataclass
@@ -121,7 +122,8 @@ class StepState:
         hidden = ["the hidden state of the loss"] * any(
             self._job.findings_of(p).hidden_state for p in self._job.phases()
         )
-        if missed := [name for name in (*found.missed, *found.hooks, *hidden) if name not in self._said]:
+        names = ("what is kept under a secret" if self._leaks(n) else n for n in (*found.missed, *found.hooks, *hidden))
+        if missed := [name for name in names if name not in self._said]:
             self._said.update(missed)
             warnings.warn(
                 f"A checkpoint cannot hold {', '.join(missed[:5])}, which the run has changed. If the training depends "
@@ -238,10 +240,13 @@ class StepState:
                 changed |= {} if part.difference is None else {key: part.difference}
             # A flag may say that something which is left out has been made. Without it, the code makes that again.
             flags = [key for key, part in changed.items() if part.get("value") is True and (lacking or found.hooks)]
-            found.missed += [str(Place(place, key, role)) for key in flags if lacking and found.missed]
+            found.missed += [str(Place(place, key, role)) for key in flags]
             found.hooks = [] if flags else found.hooks
             changed = {key: part for key, part in changed.items() if key not in flags}
             if changed or (list(parts) != list(before) and not _is_hook(place)) or before.keys() - parts.keys():
+                if self._leaks([*parts, *before]):
+                    found.missed.append(str(place))
+                    continue
                 holders[role] = {
                     "keys": list(parts),
                     "gone": [key for key in before if key not in parts],
@@ -252,26 +257,37 @@ class StepState:
         found.difference = {"holders": holders} if holders and not broken else None
         return found
 
+    def _leaks(self, value: Any) -> bool:
+        texts = step_values.texts_in(value) if self._secrets else ()
+        return any(secret in text for text in texts for secret in self._secrets)
+
     def _value(self, value: Any, place: Place) -> Difference:
-        texts = (
-            item
-            for item in (value if type(value) in (list, deque, set) else [value])
-            if isinstance(item, str | PurePath)
-        )
-        leaks = any(secret in str(text) for text in texts for secret in self._secrets)
-        if leaks or (difference := step_values.stored(value, self._names)) is None:
+        if self._leaks(value) or (difference := step_values.stored(value, self._names)) is None:
             raise _Unstorable(place, value)
         return difference
+
+    def _view(self, value: Any) -> Difference:
+        """For a tensor that shares its memory with another of the state, so that a write to one shows in both."""
+        base = _torch.base_of_view(value) if isinstance(value, Tensor) and not value.requires_grad else None
+        if base is None or id(base) in self._managed or storage_ids(base) != storage_ids(value):
+            return {}
+        first, number = self._place_of(id(base)), self._new.get(id(base))
+        if (first is None and number is None) or base.dtype is not value.dtype or self._leaks(first):
+            return {}
+        of = {"again": number} if first is None else {"alias": first}
+        return {"view": {"of": of, **step_values.layout_in(base, value)}}
 
     def _whole(self, value: Any, place: Place, depth: int) -> Difference:
         if type(value) in ATOMS:
             return self._value(value, place)
         if (first := self._place_of(id(value))) is not None:
+            if self._leaks(first):
+                raise _Unstorable(place, value)
             return {"alias": first}
         if id(value) in self._new:
             return {"again": self._new[id(value)]}
         self._new[id(value)] = number = len(self._new)
-        return self._anew(value, place, depth) | {"number": number}
+        return self._anew(value, place, depth) | {"number": number} | self._view(value)
 
     def _anew(self, value: Any, place: Place, depth: int) -> Difference:
         if is_value(value) or is_code(value) or step_values.is_flat(value):
@@ -279,7 +295,8 @@ class StepState:
         parts = {role: items for role, (_, items) in self._parts(value).items() if role != LINKS}
         placed = any(type(key) is tuple and key[:1] == (_POSITION,) for items in parts.values() for key in items)
         shell = step_values.shell_of(value, self._names) if parts and not placed and depth < _DEEPEST else None
-        if shell is None or (_is_hook(place) and any(parts.values())):
+        keys = [list(items) for items in parts.values()]
+        if shell is None or (_is_hook(place) and any(keys)) or self._leaks(keys):
             raise _Unstorable(place, value)
         holders = {
             role: {
@@ -299,6 +316,8 @@ class StepState:
             return self._new.get(difference["again"], old)
         if "holders" not in difference:
             value = step_values.restored(difference, old, self._job.device, self._names)
+            if view := difference.get("view"):
+                value = step_values.viewed(self._applied(view["of"], None), view, value)
         elif "type" in difference and not (difference.get("in_place") and old is not _ABSENT):
             value = step_values.empty(difference, self._names)
         else:

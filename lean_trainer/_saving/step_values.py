@@ -2,11 +2,13 @@
 
 import datetime
 import enum
+import logging
 import random
 import sys
 import types
 import zlib
 from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import PurePath
 from typing import Any
@@ -26,7 +28,8 @@ from lean_trainer._saving.changes import fingerprint
 
 Difference = dict[str, Any]
 _TIMES = {kind.__name__: kind for kind in (datetime.datetime, datetime.date, datetime.time)}
-_VALUES = (Tensor, np.ndarray, np.generic, PurePath, set, frozenset, enum.Enum, *_TIMES.values(), *GENERATORS, *ATOMS)
+_NAMED = (PurePath, enum.Enum, logging.Logger)
+_VALUES = (Tensor, np.ndarray, np.generic, set, frozenset, *_NAMED, *_TIMES.values(), *GENERATORS, *ATOMS)
 _JSON = (type(None), bool, int, float, str)
 _BASES = (defaultdict, OrderedDict, dict, list, tuple, deque, types.SimpleNamespace)
 
@@ -81,9 +84,50 @@ def _is_storable(tensor: Tensor) -> bool:
     return is_ordinary(tensor) and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
 
 
+def _data(tensor: Tensor) -> Tensor:
+    return tensor.detach().resolve_conj().resolve_neg()
+
+
+def _gradient(tensor: Tensor) -> Tensor | None:
+    return tensor.grad if tensor.is_leaf or tensor.retains_grad else None
+
+
+def _tags(tensor: Tensor) -> dict[str, Any]:
+    return {name: value for name, value in vars(tensor).items() if name[0] != "_" and type(value) in _JSON}
+
+
+def texts_in(value: Any) -> Iterator[str]:
+    """All that a checkpoint would show of a value as text."""
+    if isinstance(value, str | PurePath):
+        yield str(value)
+    elif isinstance(value, bytes):
+        yield value.decode(errors="replace")
+    elif isinstance(value, Tensor):
+        yield from texts_in(list(_tags(value).values()))
+    elif isinstance(value, np.ndarray) and value.dtype.kind in "OSU":
+        yield from texts_in(value.tolist())
+    elif isinstance(value, list | tuple | deque | set | frozenset):
+        yield from (text for item in value if type(item) not in (int, float) for text in texts_in(item))
+
+
+def layout_in(base: Tensor, view: Tensor) -> Difference:
+    offset = view.storage_offset() - base.storage_offset()
+    return {"base": [*base.shape, *base.stride()], "shape": [*view.shape], "stride": [*view.stride()], "offset": offset}
+
+
+def viewed(base: Any, layout: Difference, copy: Tensor) -> Tensor:
+    """The view of `base` that `copy` was, or the copy if this program's base is another."""
+    if not (isinstance(base, Tensor) and base.dtype is copy.dtype and [*base.shape, *base.stride()] == layout["base"]):
+        return copy
+    base = base.detach() if base.requires_grad else base
+    return base.as_strided(layout["shape"], layout["stride"], base.storage_offset() + layout["offset"])
+
+
 def digest(job: Job, value: Any) -> Any:
     if isinstance(value, Tensor):
-        return _is_storable(value) and (value.shape, fingerprint(job, value.detach().resolve_conj().resolve_neg()))
+        parts = (part for part in (value, _gradient(value)) if part is not None and _is_storable(part))
+        prints = [(part.shape, fingerprint(job, _data(part))) for part in parts]
+        return _is_storable(value) and (prints, _tags(value))
     if isinstance(value, np.ndarray):
         plain = value.flags.writeable and not value.dtype.hasobject
         return plain and (value.shape, zlib.crc32(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data))
@@ -107,10 +151,14 @@ def stamps(inventory: Inventory) -> list[Any]:
 def stored(value: Any, names: Names) -> Difference | None:
     """None for what cannot be."""
     if isinstance(value, Tensor):
-        data = value.detach().resolve_conj().resolve_neg()
+        grad = _gradient(value)
+        data = {"value": _data(value), "grad": None if grad is None else _data(grad), "tags": _tags(value)}
         trains = value.requires_grad if isinstance(value, nn.Parameter) else None
-        whole = (_is_storable(value) or value.is_sparse) and storable({"": data})
-        return {"value": data, "on_device": not value.is_cpu, "trains": trains} if whole else None
+        whole = (_is_storable(value) or value.is_sparse) and storable(data)
+        facts = {"on_device": not value.is_cpu, "trains": trains, "leaf": value.is_leaf and value.requires_grad}
+        return data | facts if whole else None
+    if isinstance(value, logging.Logger):
+        return {"logger": value.name}
     if issubclass(type(value), GENERATORS):
         kind = type(value.bit_generator).__name__ if isinstance(value, np.random.Generator) else type(value).__name__
         on_device = isinstance(value, torch.Generator) and value.device.type != "cpu"
@@ -139,12 +187,19 @@ def restored(difference: Difference, old: Any, device: torch.device, names: Name
         return code if code is None or difference["member"] is None else code.__members__.get(difference["member"])
     if "time" in difference:
         return _TIMES[difference["kind"]].fromisoformat(difference["time"])
+    if "logger" in difference:
+        return logging.getLogger(difference["logger"])
     value = difference["value"]
     if difference.get("in_place") and _refilled(old, value):
-        return old
-    if not isinstance(value, Tensor):
-        return value
-    return value.to(place) if difference["trains"] is None else nn.Parameter(value.to(place), difference["trains"])
+        value = old
+    elif isinstance(value, Tensor) and difference["trains"] is None:
+        value = value.to(place).requires_grad_(difference["leaf"])
+    elif isinstance(value, Tensor):
+        value = nn.Parameter(value.to(place), difference["trains"])
+    if isinstance(value, Tensor):
+        value.grad = None if difference["grad"] is None else difference["grad"].to(value.device)
+        vars(value).update(difference["tags"])
+    return value
 
 
 def _refilled(old: Any, value: Any) -> bool:
