@@ -63,6 +63,10 @@ def tensors(value: Any, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:
             yield from tensors(child, (*path, key))
 
 
+def name_of(path: Path) -> str:
+    return "batch" + "".join(f"[{key!r}]" for key in path)
+
+
 def form_of(value: Any, path: Path = ()) -> frozenset[Any]:
     """The types in a batch, and which of its tensors are empty. What is in a list may differ from row to row."""
     children = None if path and isinstance(value, list | tuple) else children_of(value)

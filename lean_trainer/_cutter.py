@@ -77,6 +77,10 @@ class Cutter:
         layout = self._layout(batch) if pieces > 1 else None
         return layout.split(batch, pieces) if layout else [batch]
 
+    def few(self, batch: Any) -> Any:
+        """Two of its rows, or all of it where a cut may be wrong."""
+        return batch if self.is_doubtful(batch) or self.rows(batch) < 3 else self.head(batch, 2)
+
     def head(self, batch: Any, rows: int) -> Any:
         """The first `rows` rows, or a few more with the user's own split."""
         taken = self.take(batch, slice(rows))

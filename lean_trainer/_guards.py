@@ -21,22 +21,17 @@ fetching_weights = Switch()
 
 
 @cache
-def _parameters(op: Any) -> list[tuple[str, bool]]:
-    return _torch.op_parameters(op)
-
-
-@cache
 def _only_reads(op: Any) -> bool:
     """Whether an operator changes no tensor and no generator, whatever its arguments."""
-    return not any(writes or name in ("training", "generator") for name, writes in _parameters(op))
+    return not any(writes or name in ("training", "generator") for name, writes in _torch.op_parameters(op))
 
 
 def named_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for (name, _), value in zip(_parameters(op), args, strict=False)} | kwargs
+    return {name: value for (name, _), value in zip(_torch.op_parameters(op), args, strict=False)} | kwargs
 
 
 def written_tensors(op: Any, named: dict[str, Any]) -> list[Tensor]:
-    names = [name for name, writes in _parameters(op) if writes]
+    names = [name for name, writes in _torch.op_parameters(op) if writes]
     if named.get("training") and "backward" not in _torch.op_name(op):
         names += _UNDECLARED_WRITES
     return list(tensors_in([named.get(name) for name in names]))

@@ -126,6 +126,7 @@ def op_packet(op: Any) -> Any:
     return op._overloadpacket
 
 
+@cache
 def op_parameters(op: Any) -> list[tuple[str, bool]]:
     """The name of each of an operator's parameters, and whether the operator writes to it."""
     return [(a.name, a.alias_info is not None and a.alias_info.is_write) for a in op._schema.arguments]

@@ -178,7 +178,7 @@ class Inference:
 
     def _check_cache(self, batch: Any) -> None:
         job, self._findings.spares_cache = self._job, False
-        few = batch if job.cutter.is_doubtful(batch) or job.cutter.rows(batch) < 3 else job.cutter.head(batch, 2)
+        few = job.cutter.few(batch)
         with job.meter.watch(), self._concealed() as setup:
             try:
                 spares = Repeater(job, setup, few, self.task.compute, forgets=False).spares_cache()

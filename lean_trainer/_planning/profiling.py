@@ -155,7 +155,7 @@ def _row_counts(rows: int, whole_first: bool) -> list[int]:
 
 def _record(job: Job, setup: Setup, batch: Any, rows: int) -> tuple[Trace, Effects, float]:
     forward = Forward(job, setup)
-    given = {"batch" + "".join(f"[{key!r}]" for key in path): tensor for path, tensor in _batches.tensors(batch)}
+    given = {_batches.name_of(path): tensor for path, tensor in _batches.tensors(batch)}
     losses = []
 
     def loss(tracer: Tracer) -> Tensor:
@@ -186,7 +186,7 @@ def initialise_lazy_layers(job: Job, batch: Any, compute: Callable[[Any], Any] |
     """Gives lazy layers their shapes, in eval mode so that only their initial values are drawn."""
     if not job.weights.any_lazy():
         return
-    few = batch if job.cutter.is_doubtful(batch) or job.cutter.rows(batch) < 3 else job.cutter.head(batch, 2)
+    few = job.cutter.few(batch)
     on_host = all(parameter.device.type == "cpu" for parameter in job.weights.parameters())
     lazy = (
         m for m in job.weights.modules() if any(map(nn.parameter.is_lazy, (*m.parameters(False), *m.buffers(False))))

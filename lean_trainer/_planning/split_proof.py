@@ -118,7 +118,7 @@ class Lab:
             return f"the loss depends on a Python number that is read from the batch; {remedy}"
         bare, paths = without_python_rows(fewer, more)
         if paths and differs(bare, None):
-            names = " or ".join("batch" + "".join(f"[{key!r}]" for key in path) for path in paths)
+            names = " or ".join(map(_batches.name_of, paths))
             return f"the loss reads {names}, which is no tensor, so what it takes from there cannot be seen; {remedy}"
         return None
 

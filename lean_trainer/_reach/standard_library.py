@@ -36,6 +36,6 @@ def is_private_queue(value: Any) -> bool:
     others = (top for thread, top in sys._current_frames().items() if thread != threading.get_ident())
     for frame, _ in (entry for top in others for entry in traceback.walk_stack(top)):
         module = frame.f_globals.get("__name__")
-        if frame.f_locals.get("self") is value if module == "queue" else origin_of(module) == "user":
+        if origin_of(module) == "user" or (module == "queue" and frame.f_locals.get("self") is value):
             return False
     return True

@@ -2,7 +2,7 @@
 
 A difference is a mapping. With "holders" it has the differences of an object's parts, and with "type" beside that it
 stands for a new object. "alias" names an object that the run started with, and "again" a new one that came before.
-Any other is one of `step_values`.
+Any other is one of `step_values`. A tensor's may have a "view", which names its base and its place in that.
 """
 
 import types
