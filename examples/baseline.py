@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.profiler import ProfilerActivity, profile, record_function
 
 STAGES = FORWARD, BACKWARD, UPDATE = "the forward pass", "backward()", "optimizer.step()"
-#: cuBLAS keeps its workspaces on the card, and nothing else may stay.
+#: cuBLAS keeps its workspaces on the GPU, and nothing else may stay.
 WORKSPACES = 200e6
 
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or the profiler reports each start and stop.
@@ -47,7 +47,7 @@ def start(description: str) -> tuple[bool, torch.device]:
 
 
 def build(make: Callable[[], nn.Module], device: torch.device) -> nn.Module:
-    """A model on the host. A card draws a billion initial weights much faster."""
+    """A model on the host. A GPU draws a billion initial weights much faster."""
     with device:
         model = make()
     return model.cpu()
@@ -60,7 +60,7 @@ def clean_slate() -> None:
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
         if (left := torch.cuda.memory_reserved()) > WORKSPACES:
-            warnings.warn(f"An earlier run has left {size(left)} on the card, which the next one counts.", stacklevel=2)
+            warnings.warn(f"An earlier run has left {size(left)} on the GPU, which the next one counts.", stacklevel=2)
 
 
 def plain_loop(
@@ -98,15 +98,15 @@ def plain_loop(
             del value
 
     clean_slate()
-    with (on_card if device.type == "cuda" else on_host)(run, limit):
+    with (on_gpu if device.type == "cuda" else on_host)(run, limit):
         train()
     clean_slate()
     return run
 
 
 @contextmanager
-def on_card(run: Run, limit: int | None) -> Iterator[None]:
-    """Counts the allocator and the context, as nvidia-smi does. A limit makes the card that small."""
+def on_gpu(run: Run, limit: int | None) -> Iterator[None]:
+    """Counts the allocator and the context, as nvidia-smi does. A limit makes the GPU that small."""
     if limit:
         torch.cuda.set_per_process_memory_fraction((limit - context_bytes()) / torch.cuda.mem_get_info()[1])
     torch.cuda.reset_peak_memory_stats()
@@ -134,7 +134,7 @@ def on_host(run: Run, limit: int | None) -> Iterator[None]:
 
 
 def context_bytes() -> int:
-    """What this process holds on its card beside the allocator."""
+    """What this process holds on its GPU beside the allocator."""
     query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
     table = subprocess.run(query, capture_output=True, text=True).stdout if shutil.which(query[0]) else ""
     for line in table.splitlines():

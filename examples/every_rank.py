@@ -1,4 +1,4 @@
-"""GPU 0 holds gigabytes more than the others if each rank loads a file onto the card that it was saved from.
+"""GPU 0 holds gigabytes more than the others if each rank loads a file onto the GPU that it was saved from.
 
 Start this with: torchrun --nproc_per_node=2 examples/every_rank.py
 """
@@ -38,9 +38,9 @@ def gathered(value: object) -> list:
     return values
 
 
-# Only the plain loop needs this. NCCL refuses ranks that share a card.
-own_card = full and int(os.environ["LOCAL_WORLD_SIZE"]) <= torch.cuda.device_count()
-dist.init_process_group("nccl" if own_card else "gloo")
+# Only the plain loop needs this. NCCL refuses ranks that share a GPU.
+own_gpu = full and int(os.environ["LOCAL_WORLD_SIZE"]) <= torch.cuda.device_count()
+dist.init_process_group("nccl" if own_gpu else "gloo")
 
 with tempfile.TemporaryDirectory() as folder:
     path = Path(gathered(folder)[0], "weights.pt")
@@ -50,7 +50,7 @@ with tempfile.TemporaryDirectory() as folder:
     gathered("saved")
     with torch.device("meta"):
         model = network()
-    # Without map_location, every rank would put these weights on card 0, and a CUDA context with them.
+    # Without map_location, every rank would put these weights on GPU 0, and a CUDA context with them.
     model.load_state_dict(torch.load(path, map_location="cpu"), assign=True)
     gathered("loaded")
 

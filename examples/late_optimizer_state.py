@@ -11,7 +11,7 @@ from transformers import T5Config, T5EncoderModel
 from lean_trainer import Trainer
 
 full, device = start(__doc__)
-if full:  # The encoder of Flan-T5-XL, with 1.2B parameters, on what a T4 card has.
+if full:  # The encoder of Flan-T5-XL, with 1.2B parameters, on what a T4 GPU has.
     shape = {"vocab_size": 32128, "d_model": 2048, "d_ff": 5120, "d_kv": 64, "num_heads": 32, "num_layers": 24}
     length, budget = 512, int(14.76 * 2**30)
 else:

@@ -3,19 +3,19 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__all__ = ["BudgetError", "Plan", "Trainer"]
+__all__ = ["BudgetError", "Engine", "Plan", "Trainer"]
 
 # The names are imported on first use, so that the command line can answer without waiting for torch.
-_HOMES = {"BudgetError": "_errors", "Plan": "_planning.plan", "Trainer": "trainer"}
-_MODULES = ("builders", "callbacks", "strategies", "trainer")
+_HOMES = {"BudgetError": "_core.errors", "Engine": "engine", "Plan": "engine", "Trainer": "trainer"}
+_MODULES = ("builders", "callbacks", "engine", "strategies", "trainer")
 
 if TYPE_CHECKING:
     from lean_trainer import builders as builders
     from lean_trainer import callbacks as callbacks
     from lean_trainer import strategies as strategies
-    from lean_trainer._errors import BudgetError
-    from lean_trainer._planning.plan import Plan
-    from lean_trainer.trainer import Trainer
+    from lean_trainer._core.errors import BudgetError
+    from lean_trainer.engine import Engine, Plan
+    from lean_trainer.trainer.trainer import Trainer
 else:
 
     def __getattr__(name: str) -> Any:

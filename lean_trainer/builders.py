@@ -7,24 +7,20 @@ something else, such as a missing value, or is True for all.
 """
 
 import contextlib
+import math
 import os
+import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args
 
 from torch import nn
 from torch.utils.data import DataLoader
 
-from lean_trainer._recipes import batches as _batches
-from lean_trainer._recipes import byte_model as _bytes
-from lean_trainer._recipes import classifiers as _classifiers
-from lean_trainer._recipes import image_folders as _folders
-from lean_trainer._recipes import images as _images
-from lean_trainer._recipes import labels as _labels
-from lean_trainer._recipes import pretrained as _pretrained
-from lean_trainer._recipes import texts as _texts
-from lean_trainer._recipes.errors import BadArgument as _BadArgument
-from lean_trainer._recipes.files import read_data as _read_data
+from lean_trainer._recipes import byte_model, images, labels, pretrained, texts
+from lean_trainer._recipes.errors import BadArgument, suggestion
+from lean_trainer._recipes.files import read_data
+from lean_trainer._recipes.recipe import ModelHooks
 
 __all__ = [
     "byte_data",
@@ -38,8 +34,10 @@ __all__ = [
 ]
 
 _Path = str | os.PathLike[str]
+_Fraction = int | float | None
 _Validation = float | _Path | None
 _Labels = bool | str | Sequence[str]
+_Head = Literal["auto", "mean"]
 _Options = Mapping[str, Any] | None
 _HEAD_WIDTH, _USUAL_LENGTH = 32, 512
 
@@ -48,8 +46,8 @@ def byte_lm(*, width: int = 64, depth: int = 4, length: int = 96) -> nn.Module:
     """A small transformer that predicts the next byte of up to `length`."""
     _at_least(1, depth=depth, length=length)
     if width < 1 or width % _HEAD_WIDTH:
-        raise _BadArgument(f"The width {width} is no multiple of {_HEAD_WIDTH}. Write one such as 64.", "width")
-    return _bytes.ByteModel(width, depth, length)
+        raise BadArgument(f"The width {width} is no multiple of {_HEAD_WIDTH}. Write one such as 64.", "width")
+    return byte_model.ByteModel(width, depth, length)
 
 
 def byte_data(
@@ -58,15 +56,16 @@ def byte_data(
     """Shuffled runs of a text file's bytes in UTF-8, or of the source of Python's standard library."""
     _at_least(1, length=length, batch_size=batch_size)
     with _about("path"):
-        text = _bytes.library_text() if path is None else _bytes.as_tensor(_read_data(_path(path), encoding).encode())
+        own = None if path is None else read_data(_path(path), encoding).encode()
+    text = byte_model.library_text() if own is None else byte_model.as_tensor(own)
     if len(text) <= length:
-        raise _BadArgument(f"The text has only {len(text)} bytes. Name a longer one, or lower the length.", "length")
-    return DataLoader(_bytes.ByteWindows(text, length), batch_size, shuffle=True)
+        raise BadArgument(f"The text has only {len(text)} bytes. Name a longer one, or lower the length.", "length")
+    return DataLoader(byte_model.ByteWindows(text, length), batch_size, shuffle=True)
 
 
 def causal_lm(name: str, *, options: _Options = None) -> nn.Module:
     """A causal language model from the Hugging Face Hub or a folder. `options` go to `from_pretrained`."""
-    return _pretrained.load("AutoModelForCausalLM", name, "name", "text", **options or {})
+    return pretrained.load("AutoModelForCausalLM", name, **options or {})
 
 
 def text_data(
@@ -82,29 +81,37 @@ def text_data(
     """A text file, or the `field` of each record in JSON Lines or CSV, packed into rows of `length` tokens."""
     _at_least(1, batch_size=batch_size)
     fields = [field] if isinstance(field, str) else field
-    documents, held = _read(path, validation, lambda file: _texts.read_documents(file, fields, encoding))
-    processor = _pretrained.load_tokenizer(tokenizer)
-    length, tokens = _length(length, processor), _batches.tokens_of(documents, processor)
+    with _about("path"):
+        documents = texts.read_documents(_path(path), fields, encoding)
+    with _about("validation"):
+        others = [] if isinstance(validation, _Fraction) else texts.read_documents(_path(validation), fields, encoding)
+    processor = pretrained.load_tokenizer(tokenizer)
+    length, tokens = _length(length, processor), texts.tokens_of(documents, processor)
     if len(tokens) < 2:
-        raise _BadArgument(f"{path} has fewer than two tokens. Check the text and the tokenizer.", "path")
-    if isinstance(validation, int | float | None):
-        # The end, since rows from the middle have their context in training.
-        cut = max(2, len(tokens) - _batches.share(len(tokens), validation))
-        tokens, others = tokens[:cut], tokens[cut:]
+        raise BadArgument(f"{path} has fewer than two tokens. Check the text and the tokenizer.", "path")
+    if isinstance(validation, _Fraction):
+        # The end is held out, since rows from the middle would have their context in the training data.
+        cut = max(2, len(tokens) - _share(len(tokens), validation))
+        tokens, held = tokens[:cut], tokens[cut:]
     else:
-        others = _batches.tokens_of(held, processor)
-    parts = _batches.Windows(tokens, length), _batches.Windows(others, length)
-    return _batches.loaders(*parts, batch_size, None) | {"processor": processor}
+        held = texts.tokens_of(others, processor)
+    return _loaders(texts.Windows(tokens, length), texts.Windows(held, length), batch_size) | {"processor": processor}
 
 
 def text_classifier(
-    name: str, classes: Sequence[str] | int | None = None, *, head: _classifiers.Head = "auto", options: _Options = None
+    name: str, classes: Sequence[str] | int | None = None, *, head: _Head = "auto", options: _Options = None
 ) -> nn.Module:
     """A pretrained text model with a head for `classes`. Without them it loads one that has been saved.
 
     The head is transformers' own, which its pipeline runs, or with `head="mean"` a linear one on the mean over tokens.
     """
-    return _classifiers.text_classifier(name, classes, head, options or {})
+    if head not in (heads := get_args(_Head)):
+        raise BadArgument(f"Unknown head {head!r}. {suggestion(head, heads)}", "head")
+    return pretrained.text_classifier(name, classes, head, options or {})
+
+
+# A run goes on with the head that it was trained with, and its data may have another tokenizer than the model's folder.
+text_classifier.recipe_hooks = ModelHooks(pretrained.head_to_resume, pretrained.pad_like)  # type: ignore[attr-defined]
 
 
 def table_data(
@@ -121,30 +128,29 @@ def table_data(
 ) -> dict[str, Any]:
     """Texts and their classes from CSV or JSON Lines. A text is cut after `length` tokens."""
     _at_least(1, batch_size=batch_size)
-    kept = _labels.Kept.of(keep_labels)
+    kept = labels.KeptLabels.of(keep_labels)
     with _about("path"):
-        samples = _texts.read_labelled(file := _path(path), text_column, label_column, encoding, kept)
-        classes = _labels.classes_of(file, (label for _, label in samples), kept)
-        train = _labels.numbered(file, samples, classes)
+        samples = texts.read_labelled(file := _path(path), text_column, label_column, encoding, kept)
+        classes = labels.classes_of(file, (label for _, label in samples), kept)
+        train = labels.numbered(file, samples, classes)
     with _about("validation"):
-        if isinstance(validation, int | float | None):
-            train, held = _batches.held_out(train, validation)
+        if isinstance(validation, _Fraction):
+            train, held = _hold_out(train, validation)
         else:
-            samples = _texts.read_labelled(
-                file := _path(validation), text_column, label_column, encoding, kept, classes
-            )
-            held = _labels.numbered(file, samples, classes)
-    processor = _pretrained.load_tokenizer(tokenizer)
+            file = _path(validation)
+            samples = texts.read_labelled(file, text_column, label_column, encoding, kept, classes)
+            held = labels.numbered(file, samples, classes)
+    processor = pretrained.load_tokenizer(tokenizer)
     if processor.pad_token is None:
         processor.pad_token = processor.eos_token
-    collate = _batches.TextBatches(processor, _length(length, processor))
-    return _batches.loaders(train, held, batch_size, collate) | {"processor": processor, "classes": classes}
+    collate = texts.TextBatches(processor, _length(length, processor))
+    return _loaders(train, held, batch_size, collate) | {"processor": processor, "classes": classes}
 
 
 def image_classifier(name: str, classes: Sequence[str] | int | None = None, *, options: _Options = None) -> nn.Module:
     """A pretrained image model of transformers, with a head for `classes`."""
-    settings = _pretrained.head_for(classes) | dict(options or {})
-    return _pretrained.load("AutoModelForImageClassification", name, "name", "images", **settings)
+    settings = pretrained.head_for(classes) | dict(options or {})
+    return pretrained.load("AutoModelForImageClassification", name, **settings)
 
 
 def image_data(
@@ -163,17 +169,16 @@ def image_data(
     """
     _at_least(1, batch_size=batch_size)
     _at_least(0, workers=workers)
-    _images.pillow()
-    given = None if isinstance(validation, int | float | None) else _path(validation)
+    images.pillow()
+    given = None if isinstance(validation, _Fraction) else _path(validation)
     with _about("path"):
-        train, held, classes = _folders.read_folder(_path(path), given, _labels.Kept.of(keep_labels))
-        ranges = _images.check_images([file for file, _ in (*train, *held)])
-    if isinstance(validation, int | float | None) and not held:
-        train, held = _batches.held_out(train, validation)
-    prepare = _pretrained.load("AutoImageProcessor", processor, "processor", "images")
-    collate, plain = _images.ImageBatches(prepare, ranges, transform), _images.ImageBatches(prepare, ranges)
-    found = _batches.loaders(train, held, batch_size, collate, validation_collate=plain, workers=workers)
-    return found | {"processor": prepare, "classes": classes}
+        train, held, classes = images.read_folder(_path(path), given, labels.KeptLabels.of(keep_labels))
+        ranges = images.check_images([file for file, _ in (*train, *held)])
+    if isinstance(validation, _Fraction) and not held:
+        train, held = _hold_out(train, validation)
+    prepare = pretrained.load("AutoImageProcessor", processor)
+    collate, plain = images.ImageBatches(prepare, ranges, transform), images.ImageBatches(prepare, ranges)
+    return _loaders(train, held, batch_size, collate, plain, workers) | {"processor": prepare, "classes": classes}
 
 
 def _path(path: _Path) -> Path:
@@ -183,30 +188,50 @@ def _path(path: _Path) -> Path:
 def _at_least(least: int, **counts: int) -> None:
     for name, count in counts.items():
         if count < least:
-            raise _BadArgument(f"{name}={count} is too low. Write {least} or more.", name)
+            raise BadArgument(f"{name}={count} is too low. Write {least} or more.", name)
 
 
 @contextlib.contextmanager
 def _about(argument: str) -> Iterator[None]:
+    """An error in this block is about that argument, unless it names another."""
     try:
         yield
-    except _BadArgument as error:
+    except BadArgument as error:
         error.argument = error.argument or argument
         raise
 
 
-def _read(path: _Path, validation: _Validation, read: Callable[[Path], list[Any]]) -> tuple[list[Any], list[Any]]:
-    with _about("path"):
-        samples = read(_path(path))
-    with _about("validation"):
-        return samples, [] if isinstance(validation, int | float | None) else read(_path(validation))
+def _share(count: int, fraction: float | None) -> int:
+    """How many to hold out. One always stays."""
+    if fraction is not None and not 0 <= fraction < 1:
+        raise BadArgument(f"{fraction} is no fraction below 1. Write one such as 0.1, or a path.", "validation")
+    return min(math.ceil(round((fraction or 0) * count, 6)), count - 1)
+
+
+def _hold_out(samples: Sequence[tuple[Any, int]], fraction: float | None) -> tuple[list[Any], list[Any]]:
+    """The samples for training and for validation. Each class gives its share, the same in every run and rank."""
+    classes: dict[int, list[int]] = {}
+    for index, (_, label) in enumerate(samples):
+        classes.setdefault(label, []).append(index)
+    rng = random.Random(0)
+    held = {index for members in classes.values() for index in rng.sample(members, _share(len(members), fraction))}
+    return [s for index, s in enumerate(samples) if index not in held], [samples[index] for index in sorted(held)]
+
+
+def _loaders(
+    train: Any, held: Any, batch_size: int, collate: Any = None, held_collate: Any = None, workers: int = 0
+) -> dict[str, Any]:
+    loaders = {"train": DataLoader(train, batch_size, shuffle=True, collate_fn=collate, num_workers=workers)}
+    if len(held):
+        loaders["validation"] = DataLoader(held, batch_size, collate_fn=held_collate or collate, num_workers=workers)
+    return loaders
 
 
 def _length(length: int | None, tokenizer: Any) -> int:
-    most = _pretrained.most_tokens(tokenizer)
+    most = pretrained.most_tokens(tokenizer)
     if length is None:
         return min(most, _USUAL_LENGTH)
     _at_least(2, length=length)
     if length > most:
-        raise _BadArgument(f"The model takes {most} tokens, not {length}. Lower the length.", "length")
+        raise BadArgument(f"The model takes {most} tokens, not {length}. Lower the length.", "length")
     return length

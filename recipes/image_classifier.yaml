@@ -14,7 +14,7 @@ data:
   processor: ${model.name}
   batch_size: 32
   validation: 0.1  # A fraction, or another folder.
-  workers: 0  # Processes that decode images. A card needs several to stay busy.
+  workers: 0  # Processes that decode images. A GPU needs several to stay busy.
 
 budget: null  # What is free. Or 12GB, or 80%.
 optimizer:

@@ -18,6 +18,6 @@ data:
   batch_size: 32
 
 budget: 20MB
-device: cpu  # A card's context alone is larger than this budget.
+device: cpu  # A GPU's context alone is larger than this budget.
 lr: 3e-3
 steps: 60

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
-
-from lean_trainer._cli import main
+from internals import main
 
 ROOT = Path(__file__).resolve().parents[1]
 MINE = """

@@ -3,10 +3,17 @@ import gc
 
 import pytest
 import torch
+from internals import (
+    CPU_METER_COUNT,
+    GRAPH_RUNNER_CAPTURE,
+    HOST_LOCK,
+    HOST_SYNCHRONIZE,
+    IS_ACCELERATOR,
+    UNOWNED,
+    CpuMeter,
+    _pool,
+)
 from support import seed
-
-from lean_trainer._memory.cpu import CpuMeter
-from lean_trainer._memory.host import _pool
 
 
 def pytest_collection_modifyitems(items):
@@ -28,12 +35,12 @@ def _seeded(request, monkeypatch):
 
 
 @pytest.fixture
-def pretend_card(monkeypatch):
+def pretend_gpu(monkeypatch):
     pretend(monkeypatch)
 
 
 def pretend(monkeypatch):
-    """Runs on the CPU the code that is meant for a card. Copies are immediate, and a graph is run again in Python."""
+    """Runs on the CPU the code that is meant for a GPU. Copies are immediate, and a graph is run again in Python."""
 
     def capture(inlet, body, device, pool):
         inlet.allocate(device)
@@ -44,23 +51,23 @@ def pretend(monkeypatch):
             return storage.data_ptr() in _pool.lent
 
     count = CpuMeter._count
-    monkeypatch.setattr("lean_trainer._memory.link.is_remote", lambda device: True)
-    monkeypatch.setattr("lean_trainer._memory.host._lock", lambda address, size: None)
-    monkeypatch.setattr("lean_trainer._memory.host._settle", lambda: None)
-    monkeypatch.setattr("lean_trainer.strategies._replay._capture", capture)
-    monkeypatch.setattr("lean_trainer._torch.unowned", torch.Tensor.detach)
-    monkeypatch.setattr(CpuMeter, "_count", lambda self, storage: is_pinned(storage) or count(self, storage))
+    monkeypatch.setattr(IS_ACCELERATOR, lambda device: True)
+    monkeypatch.setattr(HOST_LOCK, lambda address, size: None)
+    monkeypatch.setattr(HOST_SYNCHRONIZE, lambda: None)
+    monkeypatch.setattr(GRAPH_RUNNER_CAPTURE, capture)
+    monkeypatch.setattr(UNOWNED, torch.Tensor.detach)
+    monkeypatch.setattr(CPU_METER_COUNT, lambda self, storage: is_pinned(storage) or count(self, storage))
 
 
 @pytest.fixture(params=["pretend", pytest.param("cuda", marks=pytest.mark.gpu)])
-def card(request, monkeypatch):
-    """The device of a test that runs once on a pretended card and once on a real one."""
+def gpu(request, monkeypatch):
+    """The device of a test that runs once on a pretended GPU and once on a real one."""
     if request.param == "pretend":
-        request.getfixturevalue("pretend_card")
+        request.getfixturevalue("pretend_gpu")
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     return torch.device("cpu" if request.param == "pretend" else "cuda")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def each_device(request):
-    """Runs a test once without a card and once with one, which a Trainer then takes by itself."""
+    """Runs a test once without a GPU and once with one, which a Trainer then takes by itself."""

@@ -25,11 +25,11 @@ def torchrun(ranks, *options, port=None):
     return ["-m", "torch.distributed.run", "--nproc-per-node", str(ranks), *address, *options]
 
 
-def _environment(card, variables):
+def _environment(gpu, variables):
     path = os.pathsep.join([str(TESTS), str(TESTS.parent), *sys.path])
     variables = {"PYTHONPATH": path, "LEAN_TRAINER_TIMEOUT": "60", "OMP_NUM_THREADS": "1"} | variables
     variables |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
-    return variables | ({} if card else {"CUDA_VISIBLE_DEVICES": ""})
+    return variables | ({} if gpu else {"CUDA_VISIBLE_DEVICES": ""})
 
 
 def _assert_passed(printed, codes, ranks, scenarios):
@@ -38,8 +38,8 @@ def _assert_passed(printed, codes, ranks, scenarios):
     assert all(printed.count(f"of {ranks} passed {scenario}\n") == ranks for scenario in scenarios)
 
 
-def launch(launchers, ranks, folder, *scenarios, card=False, **variables):
-    log, options = folder / f"ranks-{free_port()}.log", {"env": os.environ | _environment(card, variables)}
+def launch(launchers, ranks, folder, *scenarios, gpu=False, **variables):
+    log, options = folder / f"ranks-{free_port()}.log", {"env": os.environ | _environment(gpu, variables)}
     with ExitStack() as stack:
         options |= dict.fromkeys(("stdout", "stderr"), stack.enter_context(log.open("a")))
         commands = ([sys.executable, *launcher, SCRIPT, str(folder), *scenarios] for launcher in launchers)
@@ -62,7 +62,9 @@ def _as_a_rank(variables, arguments, log):
 def forked(ranks, folder, *scenarios, wait_for=None, **variables):
     """What the ranks printed, and the exit codes of the first `wait_for`."""
     context, log = multiprocessing.get_context("forkserver"), folder / f"ranks-{free_port()}.log"
-    context.set_forkserver_preload(["lean_trainer.trainer", "torch._dynamo", "pytest"])
+    context.set_forkserver_preload(
+        ["lean_trainer.trainer", "torch._dynamo", "torch.distributed.fsdp", "accelerate", "pytest"]
+    )
     shared = _environment(False, variables) | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     each = [shared | {"RANK": str(rank), "WORLD_SIZE": str(ranks)} for rank in range(ranks)]
     processes = [context.Process(target=_as_a_rank, args=(own, [str(folder), *scenarios], log)) for own in each]

@@ -1,14 +1,13 @@
-"""A memory report's figures as plain data, by the words that it prints."""
+"""A memory report's numbers as plain data, by the words that it prints."""
 
 from dataclasses import asdict
 
 
 def as_data(report):
-    figures = report._figures
     return {
-        "peak_bytes": figures.peak,
-        "ranks": [_rank(rank) for rank in figures.ranks],
-        "plans": [_plan(section) for section in figures.sections],
+        "peak_bytes": report._peak,
+        "ranks": [_rank(rank) for rank in report._ranks],
+        "plans": [_plan(section) for section in report._sections],
     }
 
 
@@ -23,7 +22,7 @@ def _rank(rank):
 
 def _plan(section):
     known = {"phase": section.phase, "fidelity": section.fidelity}
-    known["strategies"] = [asdict(verdict) | {"why": verdict.why.value} for verdict in section.verdicts]
+    known["strategies"] = [asdict(note) for note in section.strategies]
     if (account := section.account) is None:
         return known | {"trial": None, "predicted": None, "notes": []}
     breakdown = account.breakdown

@@ -1,6 +1,7 @@
 """Losses that keep state, each in another place. A factory gives a new loss, and a way to read what it has kept."""
 
 import collections
+import datetime
 import enum
 import functools
 import logging
@@ -14,6 +15,8 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
+
+from lean_trainer import Trainer
 
 CALLS = 0
 SEEN = []
@@ -226,16 +229,16 @@ class Meter:
 
 def things_that_are_made_on_the_way():
     """Another criterion and function, a stage, a generator, meters, and two names for one list."""
-    own = types.SimpleNamespace(criterion=nn.MSELoss(), squash=F.relu, stage=Stage.EARLY, dice=None, calls=0)
+    own = types.SimpleNamespace(criterion=nn.MSELoss(), squash=F.relu, stage=Stage.EARLY, rng=None, calls=0)
     own.meters, own.recent, own.log = collections.defaultdict(Meter), None, None
 
     def loss(model, batch):
         own.calls += 1
         if own.calls == 2:
-            own.criterion, own.squash, own.stage, own.dice = nn.L1Loss(), F.gelu, Stage.LATE, random.Random(5)
+            own.criterion, own.squash, own.stage, own.rng = nn.L1Loss(), F.gelu, Stage.LATE, random.Random(5)
             own.recent = own.log = []
-        if own.dice:
-            own.log.append(own.dice.random())
+        if own.rng:
+            own.log.append(own.rng.random())
         own.meters[own.calls % 2].rows += len(batch[0])
         return own.criterion(own.squash(model(batch[0])), batch[1] + own.stage.value + sum(own.recent or ()))
 
@@ -342,3 +345,51 @@ LOSSES = {
 
 def regression(rows=64, count=4):
     return [(torch.randn(rows, 8), torch.randn(rows, 4) + step) for step in range(count)]
+
+
+class RichState(Trainer):
+    """Changes state of each kind that a checkpoint stores. The stored checkpoint "step-state" holds its names."""
+
+    def on_fit_start(self):
+        self.table, self.array, self.counts = torch.zeros(2, 4), np.zeros(3), collections.Counter()
+        self.table.writes, self.long, self.pair, self.frozen, self.dropped = 0, [0] * 4097, (0, []), (), "for now"
+        self.recent, self.seen, self.by_weight = collections.deque(maxlen=2), set(), {}
+        self.stage, self.squash, self.rng, self.row = Stage.EARLY, F.relu, np.random.default_rng(1), None
+
+    def compute_loss(self, batch):
+        return shifted(self.model, batch, self.squash(self.table.sum(0)) + self.array.sum() + self.rng.random())
+
+    def on_step_end(self):
+        step = self.state.step
+        if step == 2:
+            self.stage, self.squash, self.row, self.day = Stage.LATE, F.gelu, self.table[1], datetime.date(2020, 1, 2)
+            self.meters, self.generator = collections.defaultdict(Meter), torch.Generator().manual_seed(3)
+            self.alias, self.again, self.criterion = self.recent, self.meters, nn.L1Loss(reduction="sum")
+            del self.dropped
+        if step >= 2:
+            self.row += torch.rand(4, generator=self.generator)
+            self.again[step % 2].rows += step
+        self.table.writes += 1
+        self.array[step % 3] += step
+        self.long[step], self.frozen = step, (*self.frozen, step)
+        self.pair[1].append(np.float32(step))
+        self.counts["steps", step % 2] += 1
+        self.recent.append(torch.full((2,), step))
+        self.seen.add(step)
+        self.by_weight[self.model.weight] = self.by_weight[id(self.model.bias)] = step
+
+    def kept(self):
+        tensors = [tensor.tolist() for tensor in (self.table, self.row, self.array, *self.alias)]
+        by_weight = self.by_weight[self.model.weight], self.by_weight[id(self.model.bias)], len(self.by_weight)
+        made = self.stage, self.squash, self.day, self.meters, self.criterion.reduction, hasattr(self, "dropped")
+        return tensors, by_weight, made, self.table.writes, self.long, self.pair, self.frozen, self.counts, self.seen
+
+
+def fit_with_rich_state(*callbacks, **fit):
+    """What wrote that checkpoint, with steps=3."""
+    model, rows = nn.Linear(8, 4), (torch.arange(6 * 4 * 8) % 7 / 7).view(6, 4, 8)
+    for parameter in model.parameters():
+        nn.init.constant_(parameter, 0.1)
+    trainer = RichState(model, "1GB", optimizer="sgd", lr=0.1, callbacks=callbacks, device="cpu", quiet=True)
+    trainer.fit([(each, each[:, :4]) for each in rows], **fit)
+    return trainer

@@ -10,13 +10,13 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 import torch.nn.functional as F
+from internals import registered
 from torch import nn
 from torch.profiler import ProfilerActivity, profile
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lean_trainer import Trainer
 from lean_trainer.callbacks import Callback
-from lean_trainer.strategies._registry import registered
 
 # The largest error in a run's weight changes, relative to the plain loop's changes.
 TOLERANCE = {"exact": 2e-3, "standard": 0.08, "compressed": 0.12}
@@ -169,7 +169,7 @@ def reference_on(device, model, batches, loss=default_loss, **options):
 
 
 def in_force(result):
-    return {strategy.name for strategy in result.plan.strategies if not strategy._idle}
+    return {strategy.name for strategy in result.plan.strategies if not strategy.is_noop}
 
 
 def compare_on(

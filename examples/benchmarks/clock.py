@@ -49,7 +49,7 @@ class Clock:
             "first_seconds": durations[0],
             "step_seconds": [round(duration, 5) for duration in durations],
         }
-        # The profiler's own buffers on the card are not the runner's.
+        # The profiler's own buffers on the GPU are not the runner's.
         return report | ({"watch_until": self._ends[self._measured]} if self._profile_to else {})
 
     def _profile(self, done: int) -> None:

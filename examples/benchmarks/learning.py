@@ -100,7 +100,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=600)
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--budget", default="3GB", help="for each run; they all share the card")
+    parser.add_argument("--budget", default="3GB", help="for each run; they all share the GPU")
     parser.add_argument("--timeout", type=float, default=150, help="seconds, after which the table has gaps")
     arguments = parser.parse_args()
     print(find_machine())

@@ -1,4 +1,4 @@
-"""How does the time of planning grow with a model's depth? Runs on the card if there is one."""
+"""How does the time of planning grow with a model's depth? Runs on the GPU if there is one."""
 
 import argparse
 import sys
@@ -13,7 +13,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
 from lean_trainer import Trainer
 
-#: The share of the plain step's peak that each plan gets. A card's context comes on top.
+#: The share of the plain step's peak that each plan gets. A GPU's context comes on top.
 SHARE, CONTEXT = 0.3, 10**9
 
 

@@ -10,13 +10,13 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 _SLICE, _LANES = 1 << 23, 6
-#: Smaller tensors stay on the card, since a trip would cost more than their state does.
+#: Smaller tensors stay on the GPU, since a trip would cost more than their state does.
 _SMALL = 1 << 19
 _DEFAULTS = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.01, "amsgrad": False, "maximize": False}
 
 
 class StreamedAdamW:
-    """Moves the model to the card. The first parameters keep their state there, since backward reaches them last."""
+    """Moves the model to the GPU. The first parameters keep their state there, since backward reaches them last."""
 
     def __init__(self, model: nn.Module, lr: float, resident_bytes: float) -> None:
         self._lr = lr

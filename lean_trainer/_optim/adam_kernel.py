@@ -10,7 +10,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra import libdevice
 
-from lean_trainer._optim import masters, packing
+from lean_trainer._optim import packing
+from lean_trainer._optim.weights import carry
 
 #: The elements of one program. With packed state it has one warp, which reduces a block without a barrier.
 _ELEMENTS = 4 * packing.BLOCK
@@ -47,11 +48,11 @@ def _pack(value, codes, scales, inside, dither, LEVELS: tl.constexpr):
 
 @triton.jit(do_not_specialize=["carry"])
 def _adam(
-    weights, master, grads, first, second, first_scales, second_scales, gate, count,
+    weights, master, grads, first, second, first_scales, second_scales, grad_factor, count,
     shrink, decay, rest1, rest2, eps, rate, correction, carry, phase,
     MASTER: tl.constexpr, PACKED: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    factor, place = tl.load(gate), tl.arange(0, BLOCK)
+    factor, place = tl.load(grad_factor), tl.arange(0, BLOCK)
     dither = place.to(tl.float32) * _ACROSS + phase
     dither -= tl.floor(dither)
     for turn in range(_SPAN // BLOCK):
@@ -105,18 +106,18 @@ def adam(
     moments: tuple[Tensor, Tensor],
     scales: tuple[Tensor, Tensor] | None,
     *,
-    gate: Tensor,
+    factor: Tensor,
     group: dict[str, Any],
     step: int,
 ) -> None:
-    """Multiplies the gradient by `gate`, and changes nothing if that is NaN. All tensors have one dense layout."""
+    """Multiplies the gradient by `factor`, and changes nothing if that is NaN. All tensors have one dense layout."""
     rate, decay, (beta1, beta2) = float(group["lr"]), float(group["weight_decay"]), map(float, group["betas"])
     decoupled = group["decoupled_weight_decay"]
     count, bits = weight.numel(), weight if master is None else master
-    tensors = weight, bits, grad, *moments, *(scales or moments), gate
+    tensors = weight, bits, grad, *moments, *(scales or moments), factor
     numbers = (
         count, 1 - rate * decay if decoupled else 1.0, 0.0 if decoupled else decay, 1 - beta1, 1 - beta2,
-        float(group["eps"]), rate / (1 - beta1**step), (1 - beta2**step) ** -0.5, masters.carry(step),
+        float(group["eps"]), rate / (1 - beta1**step), (1 - beta2**step) ** -0.5, carry(step),
         packing.phase(step),
     )  # fmt: skip
     constants = 0 if master is None else 8 * master.element_size(), bool(scales), packing.BLOCK if scales else _ELEMENTS

@@ -1,4 +1,4 @@
-"""Adam's update in one kernel a part, on the state of the user's own optimizer."""
+"""Adam's update in one kernel for each part, on the state of the user's own optimizer."""
 
 from collections import deque
 from collections.abc import Callable, Collection
@@ -8,15 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lean_trainer import _kernels, _torch
-from lean_trainer._errors import OtherCode
-from lean_trainer._memory.host import dense_strides, pinned_like
+from lean_trainer._core import _torch, kernels
+from lean_trainer._core.errors import GraphChanged
+from lean_trainer._core.memory.host import dense_strides, pinned_like
+from lean_trainer._core.optimizers import departs_from_adam
+from lean_trainer._core.tensors import HOST
 from lean_trainer._optim import packing, placement
-from lean_trainer._optim.groups import departs_from_adam
 from lean_trainer._optim.layout import Layout, Part
-from lean_trainer._optim.streaming import Cargo, Conveyor
-from lean_trainer._optim.updater import Factor, Updater
-from lean_trainer._optim.weights import HOST
+from lean_trainer._optim.updater import Factor, StagedTensors, StatePrefetcher, Updater
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 _ANY_GROUP = {"lr": 0, "weight_decay": 0, "betas": (0.9, 0.9), "eps": 1, "decoupled_weight_decay": True}
@@ -24,152 +23,131 @@ _ANY_GROUP = {"lr": 0, "weight_decay": 0, "betas": (0.9, 0.9), "eps": 1, "decoup
 
 def kernels_work(layout: Layout, device: torch.device) -> bool:
     """Builds the kernel for each format, so that a failure comes before any weight changes."""
+    zeros = partial(torch.zeros, packing.BLOCK, dtype=torch.float32, device=device)
+    formats = {(layout.dtypes[p], layout.master_dtypes.get(p), p in layout.packed) for p in layout.parameters}
 
     def launch() -> None:
         from lean_trainer._optim.adam_kernel import adam
 
-        def zeros(dtype: torch.dtype = torch.float32) -> Tensor:
-            return torch.zeros(packing.BLOCK, dtype=dtype, device=device)
+        for dtype, master_dtype, packed in formats:
+            state = zeros(dtype=torch.uint8 if packed else torch.float32)
+            master = zeros(dtype=master_dtype) if master_dtype else None
+            tensors = zeros(dtype=dtype), master, zeros(dtype=dtype), (state, state)
+            for step in (1, 2):  # The second launch takes the cached kernel's shorter way.
+                adam(*tensors, (zeros(), zeros()) if packed else None, factor=zeros(), group=_ANY_GROUP, step=step)
 
-        formats = {
-            (layout.dtypes[p], p in layout.narrow, layout.master_dtype(p), p in layout.packed)
-            for p in layout.parameters
-        }
-        for dtype, narrow, bits, packed in formats:
-            state = zeros(torch.uint8 if packed else torch.float32)
-            tensors = zeros(dtype), zeros(bits) if narrow else None, zeros(dtype), (state, state)
-            scales = (zeros(), zeros()) if packed else None
-            for step in (1, 2):  # The second launch takes a shorter way.
-                adam(*tensors, scales, gate=zeros(), group=_ANY_GROUP, step=step)
-
-    return _kernels.works(device, launch)
+    return kernels.works(device, launch)
 
 
 class FusedAdam(Updater):
-    gated = True
+    skips_on_device = True
 
     def _reserve(self) -> None:
         from lean_trainer._optim.adam_kernel import adam
 
         self._kernel: Callable[..., None] = adam
+        #: Updates on the side stream that the main one has not waited for: their event, launches and gradients' bytes.
         self._lagging: deque[tuple[Any, object, int]] = deque()
-        self._lagged = 0
+        self._lagging_bytes = 0
         #: State that no update has used yet. The optimizer shows it only during a step, since torch's would have none.
         self._unused: dict[Tensor, dict[str, Any]] = {}
         self._stepped: list[Tensor] = []
         #: For each parameter, the tensor that counts its steps, that tensor's version, and the count.
         self._counts: dict[Tensor, tuple[Tensor, int, int]] = {}
-        self._strides = {
-            p: torch.empty(p.shape, device="meta").stride() if p in self.layout.packed else dense_strides(p)
-            for p in self.layout.parameters
-            if p not in self.layout.away
-        }
-        for parameter in self._strides:
-            self._restore_order(parameter)
+        self._strides: dict[Tensor, tuple[int, ...]] = {}
+        for p in (p for p in self.layout.parameters if p not in self.layout.offloaded_weights):
+            self._strides[p] = dense_strides(torch.empty(p.shape, device="meta") if p in self.layout.packed else p)
+            self._restore_strides(p)
         super()._reserve()
 
-    def begin(self, turn: int) -> None:
-        if departs_from_adam(self._optimizer):
+    def begin(self, updates: int) -> None:
+        if departs_from_adam(self.optimizer):
             self.committed = False
-            raise OtherCode("the optimizer's settings have changed")
-        self._groups = {parameter: group for group in self._optimizer.param_groups for parameter in group["params"]}
-        self._stepped = []
+            raise GraphChanged("the optimizer's settings have changed")
+        self._groups = {parameter: group for group in self.optimizer.param_groups for parameter in group["params"]}
+        self._stepped, state = [], self.optimizer.state
         for parameter in self.layout.parameters:
-            if not self._optimizer.state.get(parameter):
-                if parameter not in self._unused:
-                    self._unused[parameter] = self._new_state(parameter)
-                self._optimizer.state[parameter] = self._unused[parameter]
-            count, known = self._optimizer.state[parameter]["step"], self._counts.get(parameter)
+            if not state.get(parameter):
+                state[parameter] = self._unused[parameter] = self._unused.get(parameter) or self._new_state(parameter)
+            count, known = state[parameter]["step"], self._counts.get(parameter)
             if known is None or known[0] is not count or known[1] != _torch.version(count):
                 self._counts[parameter] = count, _torch.version(count), int(count)  # May wait for the device.
-                self._restore_order(parameter)
-                self._conform(parameter)
-        super().begin(turn)
+                self._conform(state[parameter], parameter)
+        super().begin(updates)
 
-    def _conform(self, parameter: Tensor) -> None:
-        """`load_state_dict` gives state the order that it was saved in, and its weight's format and place."""
-        state, packed = self._optimizer.state[parameter], parameter in self.layout.packed
+    def _new_state(self, parameter: Tensor) -> dict[str, Any]:
+        on_device = self._groups[parameter]["fused"] or self._groups[parameter]["capturable"]
+        count = torch.zeros((), dtype=torch.float32, device=self.device if on_device else HOST)
+        self._counts[parameter] = count, _torch.version(count), 0
+        return self._conform({"step": count}, parameter)
+
+    def _conform(self, state: dict[str, Any], parameter: Tensor) -> dict[str, Any]:
+        """Makes missing moments, and mends those from `load_state_dict`, whose strides, dtype and device may differ."""
+        self._restore_strides(parameter)
+        packed, offloaded = parameter in self.layout.packed, parameter in self.layout.offloaded_state
         if packed != bool(packing.packed_keys(state)):
             placement.conform(state, parameter, self.layout, trial=False)
-        weight, dtype = self._weights.away.get(parameter, parameter.data), torch.uint8 if packed else torch.float32
-        place = HOST if parameter in self.layout.offloaded else self._device
+        weight, dtype = self.weights.offloaded.get(parameter, parameter.data), torch.uint8 if packed else torch.float32
+        wanted = weight.stride(), dtype, HOST if offloaded else self.device
         for key in _MOMENTS:
-            if (state[key].stride(), state[key].dtype, state[key].device) != (weight.stride(), dtype, place):
-                state[key] = self._zeros(parameter, dtype).copy_(state[key])
+            if key not in state or (state[key].stride(), state[key].dtype, state[key].device) != wanted:
+                moment = pinned_like(weight, dtype) if offloaded else torch.empty_like(weight, dtype=dtype)
+                state[key] = moment.copy_(state[key]) if key in state else moment.zero_()
             if packed:
-                state[packing.scales_key(key)] = state[packing.scales_key(key)].to(self._device, torch.float32)
+                name, shape = packing.scales_key(key), packing.scales_shape(parameter.numel())
+                scales = state[name] if name in state else torch.zeros(shape, device=self.device)
+                state[name] = scales.to(self.device, torch.float32)
+        return state
 
-    def _restore_order(self, parameter: Tensor) -> None:
-        """The kernel walks memory flatly, and a hook may have assigned a weight in another order."""
+    def _restore_strides(self, parameter: Tensor) -> None:
+        """The kernel walks memory flatly, and a hook may have assigned a weight with other strides."""
         strides = self._strides.get(parameter)
         if strides is not None and parameter.stride() != strides:
             parameter.data = parameter.new_empty_strided(parameter.shape, strides).copy_(parameter.data)
 
-    def _zeros(self, parameter: Tensor, dtype: torch.dtype) -> Tensor:
-        like = self._weights.away.get(parameter, parameter.data)
-        if parameter in self.layout.offloaded:
-            return pinned_like(like, dtype).zero_()
-        return torch.zeros_like(like, dtype=dtype)
-
-    def _new_state(self, parameter: Tensor) -> dict[str, Any]:
-        group, packed = self._groups[parameter], parameter in self.layout.packed
-        place = self._device if group["fused"] or group["capturable"] else HOST
-        count = torch.zeros((), dtype=torch.float32, device=place)
-        self._counts[parameter] = count, _torch.version(count), 0
-        state = {"step": count}
-        for key in _MOMENTS:
-            state[key] = self._zeros(parameter, torch.uint8 if packed else torch.float32)
-            if packed:
-                state[packing.scales_key(key)] = torch.zeros(
-                    packing.scales_shape(parameter.numel()), dtype=torch.float32, device=self._device
-                )
-        return state
-
-    def _update(self, index: int, parts: list[Part], staged: Cargo, factor: Factor) -> None:
+    def _update(self, index: int, parts: list[Part], staged: StagedTensors, factor: Factor) -> None:
         for launch in self._launches(parts, staged, factor):
             launch()
 
-    def _update_streamed(self, conveyor: Conveyor, index: int, parts: list[Part], factor: Factor) -> None:
-        """Gradients come in bursts. On its own stream the update keeps the link busy while backward goes on."""
+    def _update_offloaded(self, prefetcher: StatePrefetcher, index: int, parts: list[Part], factor: Factor) -> None:
+        """Gradients come in bursts. On its own stream the update keeps the copies going while backward goes on."""
         if not self._lag_bytes:
-            super()._update_streamed(conveyor, index, parts, factor)
-            return
+            return super()._update_offloaded(prefetcher, index, parts, factor)
         link, main = self._link, self._link.main
-        launches = self._launches(parts, conveyor.acquire(index, link.aside), factor)
+        launches = self._launches(parts, prefetcher.acquire(index, link.aside), factor)
         link.aside.wait_stream(main)
         with link.on(link.aside):
             for launch in launches:
                 launch()
         done = link.mark(link.aside)
-        conveyor.release(index, done)
-        # A launch keeps its gradient alive until the computing stream has waited for it.
+        prefetcher.release(index, done)
+        # A launch keeps its gradient alive until the main stream has waited for it.
         size = sum(self.grads[part.parameter].nbytes for part in parts if part.last)
         self._lagging.append((done, launches, size))
-        self._lagged += size
-        while self._lagged > self._lag_bytes:
+        self._lagging_bytes += size
+        while self._lagging_bytes > self._lag_bytes:
             done, _, size = self._lagging.popleft()
             main.wait_event(done)
-            self._lagged -= size
+            self._lagging_bytes -= size
 
-    def _launches(self, parts: list[Part], staged: Cargo, factor: Factor) -> list[Callable[[], None]]:
+    def _launches(self, parts: list[Part], staged: StagedTensors, factor: Factor) -> list[Callable[[], None]]:
         if isinstance(factor, Tensor):
-            shared = factor.to(self._device)
-        else:
-            shared = torch.full((), factor, dtype=torch.float32, device=self._device)
+            factor = factor.to(self.device)
+        else:  # Unlike a copy from the host, this never waits for the device.
+            factor = torch.full((), factor, dtype=torch.float32, device=self.device)
         launches: list[Callable[[], None]] = []
         for part in parts:
-            parameter = part.parameter
-            state = self._optimizer.state[parameter]
-            self._restore_order(parameter)
+            parameter, state = part.parameter, self.optimizer.state[part.parameter]
+            self._restore_strides(parameter)
             weight, master, grad = self._tensors(part, staged)
             if grad.stride() != weight.stride():
                 grad = torch.empty_like(weight, dtype=grad.dtype).copy_(grad)
             moments = tuple(staged[part, key] if (part, key) in staged else part.of(state[key]) for key in _MOMENTS)
             packed = parameter in self.layout.packed
             scales = tuple(part.blocks(state[packing.scales_key(key)]) for key in _MOMENTS) if packed else None
-            options = {"group": self._groups[parameter], "step": self._counts[parameter][2] + 1}
-            gate = self.gates.get(parameter, shared)
-            launches.append(partial(self._kernel, weight, master, grad, moments, scales, gate=gate, **options))
+            group, step = self._groups[parameter], self._counts[parameter][2] + 1
+            options = {"factor": self.factors.get(parameter, factor), "group": group, "step": step}
+            launches.append(partial(self._kernel, weight, master, grad, moments, scales, **options))
         self._stepped += [part.parameter for part in parts if part.last]
         self.committed |= bool(parts)
         return launches
@@ -182,19 +160,17 @@ class FusedAdam(Updater):
     def end(self) -> None:
         if self._lagging:
             self._link.main.wait_stream(self._link.aside)
-            self._lagging.clear()
-            self._lagged = 0
-        known = {parameter: self._counts[parameter] for parameter in self._stepped}
-        for place in {count.device for count, _, _ in known.values()}:
-            _torch.add_to_all([count for count, _, _ in known.values() if count.device == place], 1)
-        self._counts |= {p: (count, _torch.version(count), steps + 1) for p, (count, _, steps) in known.items()}
+            self._lagging, self._lagging_bytes = deque(), 0
+        stepped, self._stepped = {parameter: self._counts[parameter] for parameter in self._stepped}, []
+        for device in {count.device for count, _, _ in stepped.values()}:
+            _torch.add_to_all([count for count, _, _ in stepped.values() if count.device == device], 1)
+        self._counts |= {p: (count, _torch.version(count), steps + 1) for p, (count, _, steps) in stepped.items()}
         for parameter, state in list(self._unused.items()):
             shown = self._state.get(parameter)
-            if parameter in known or (shown and shown is not state):
+            if parameter in stepped or (shown and shown is not state):
                 del self._unused[parameter]
             elif shown:
                 del self._state[parameter]
-        self._stepped = []
         super().end()
 
     def close(self) -> None:

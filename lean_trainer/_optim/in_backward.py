@@ -1,30 +1,24 @@
-"""Runs the update, or the gradient's norm, as the gradients arrive."""
+"""Runs the update, or takes the gradient's norm, as the gradients arrive."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lean_trainer import _torch
-from lean_trainer._errors import Unsuitable
-from lean_trainer._memory.link import Readback
-from lean_trainer._memory.meter import Meter
-from lean_trainer._memory.storages import storage_ids
+from lean_trainer._core import _torch
+from lean_trainer._core.errors import Unsuitable
+from lean_trainer._core.memory.link import Readback
+from lean_trainer._core.memory.meter import Meter
+from lean_trainer._core.memory.storages import storage_ids
 from lean_trainer._optim import gradients
+from lean_trainer._optim.gradients import on_gradient
+from lean_trainer._optim.layout import Part
 from lean_trainer._optim.updater import Factor, Updater
 
 NAME = "step_in_backward"
-
-
-@contextmanager
-def on_gradient(parameters: Iterable[Tensor], action: Callable[[Tensor], None]) -> Iterator[None]:
-    with ExitStack() as hooks:
-        for parameter in (parameter for parameter in parameters if parameter.requires_grad):
-            hooks.callback(parameter.register_post_accumulate_grad_hook(action).remove)
-        yield
 
 
 def measure_only(loss: Tensor, parameters: list[Tensor]) -> Tensor:
@@ -32,8 +26,7 @@ def measure_only(loss: Tensor, parameters: list[Tensor]) -> Tensor:
     found: dict[Tensor, list[Tensor]] = {}
 
     def measure(parameter: Tensor) -> None:
-        found[parameter] = gradients.norms([parameter])
-        parameter.grad = None
+        found[parameter], parameter.grad = gradients.norms([parameter]), None
 
     with on_gradient(parameters, measure):
         loss.backward()
@@ -43,82 +36,76 @@ def measure_only(loss: Tensor, parameters: list[Tensor]) -> Tensor:
 class GradientCheck:
     """Looks at each bucket's new gradients before its update, and stops the update at the first that is not finite.
 
-    A parameter that spans several buckets is updated whole or not at all.
+    From there on the factor is NaN. Each parameter keeps the factor of its first bucket, so it is updated whole or not
+    at all.
     """
 
     def __init__(self, updater: Updater, factor: Factor, device: torch.device) -> None:
-        self._updater = updater
-        self._waiting = set(updater.layout.parameters)
-        self._passed: list[Tensor] = []
-        self._failed = False
-        self._verdict: Readback | None = None
-        self._gate = factor.to(device) if isinstance(factor, Tensor) else None
-        self._zero = None if self._gate is None else torch.zeros_like(self._gate)
+        self._updater, self._unchecked = updater, set(updater.layout.parameters)
+        self._factor = factor.to(device) if isinstance(factor, Tensor) else factor
+        self._norms: list[Tensor] = []
+        self._result: Readback | None = None
 
-    def __call__(self, members: list[Tensor]) -> None:
-        new = [parameter for parameter in members if parameter in self._waiting]
-        if not new:
-            return
-        self._waiting.difference_update(new)
-        new = [parameter for parameter in new if parameter.grad is not None]
-        if self._gate is None or self._zero is None:
-            # Waits for the device.
-            self._failed = self._failed or not math.isfinite(gradients.total_norm(gradients.norms(new)))
-            if self._failed:
+    def __call__(self, bucket: list[Part]) -> None:
+        # The updater takes a gradient from its parameter in the first bucket that needs it.
+        new = {part.parameter: grad for part in bucket if (grad := part.parameter.grad) is not None}
+        if new and isinstance(self._factor, Tensor):
+            if len(new) > 2 or any(grad.is_sparse for grad in new.values()):
+                norms = [gradients.total_norm(gradients.norms(new))]
+            else:  # A norm for each then takes fewer launches than one of them all.
+                norms = [torch.linalg.vector_norm(grad, dtype=torch.float32) for grad in new.values()]
+            self._factor = torch.addcmul(self._factor, norms[0], norms[-1], value=0)  # NaN unless both are finite.
+            self._norms += norms
+        elif new:
+            self._norms.append(gradients.total_norm(gradients.norms(new)).cpu())  # Waits for the device.
+            self._factor += 0 * float(self._norms[-1])
+            if math.isnan(self._factor):
                 gradients.clear(new)
-            else:
-                self._passed += new
-            return
-        self._gate = gradients.shut_unless_finite(self._gate, new, self._zero)
-        self._updater.gates.update(dict.fromkeys(new, self._gate))
-        if not self._waiting:  # Ahead of the last updates, which the host then need not wait for.
-            self._verdict = Readback({None: self._gate})
+        self._updater.factors.update(dict.fromkeys(new, self._factor))
+        self._unchecked.difference_update(part.parameter for part in bucket)
+        if not (self._unchecked or self._result):  # Ahead of the last updates, which the host then need not wait for.
+            self._result = Readback({"factor": self._factor, "norm": gradients.total_norm(self._norms)})
+
+    def norm(self) -> float:
+        return self._result.wait()["norm"] if self._result else 0.0  # Waits for the device.
 
     def failed(self) -> bool:
-        return (
-            self._failed if self._verdict is None else math.isnan(self._verdict.wait()[None])
-        )  # Waits for the device.
+        return self._result is not None and math.isnan(self._result.wait()["factor"])  # Waits for the device.
 
     def passed(self) -> set[Tensor]:
         """The parameters that have been updated."""
-        gates = Readback(self._updater.gates).wait()  # Waits for the device.
-        return {*self._passed, *(parameter for parameter, gate in gates.items() if not math.isnan(gate))}
+        factors = Readback(self._updater.factors).wait()  # Waits for the device.
+        return {parameter for parameter, factor in factors.items() if not math.isnan(factor)}
 
 
 def backward_and_update(
     loss: Tensor, updater: Updater, meter: Meter, factor: Factor, check: GradientCheck | None, *, checking: bool
 ) -> None:
     """`checking` is for a trial, which looks for weights that are read after their update."""
-    buckets = updater.layout.buckets
-    missing = [{part.parameter for part in bucket} for bucket in buckets]
-    homes: dict[Tensor, list[int]] = {}
-    for index, members in enumerate(missing):
-        for parameter in members:
-            homes.setdefault(parameter, []).append(index)
-    arrived: set[Tensor] = set()
+    buckets, pending = updater.layout.buckets, dict(updater.layout.buckets_of)
+    missing = list(map(len, buckets))
     guard = _LateReads()
 
     def step(index: int) -> None:
-        with guard.suspended(), nullcontext() if checking else meter.committed():
+        with guard.suspended() if checking else meter.committed():
             if check:
-                check([part.parameter for part in buckets[index]])
+                check(buckets[index])
             updater.step(index, factor)
 
     def arrive(parameter: Tensor) -> None:
-        if parameter in arrived:
+        if parameter not in pending:
             raise Unsuitable(NAME, "a gradient arrives in several parts, as under reentrant checkpointing")
-        arrived.add(parameter)
         if checking:
             guard.finished |= storage_ids(parameter)
-        for index in homes[parameter]:
-            missing[index].discard(parameter)
+        for index in pending.pop(parameter):
+            missing[index] -= 1
             if not missing[index]:
                 step(index)
 
-    with on_gradient(homes, arrive), guard if checking else nullcontext():
+    with on_gradient(pending, arrive), guard if checking else nullcontext():
         loss.backward()
-    for index, members in enumerate(missing):
-        if members:  # Some of them had no gradient in this step.
+    for index, count in enumerate(missing):
+        if count:  # Some of its parameters had no gradient in this step.
             step(index)
 
 

@@ -1,4 +1,4 @@
-"""The two lower rungs of the optimizer ladder."""
+"""The optimizer that replaces the user's when its state does not fit: with factored state, or with none."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+#: The peak learning rate in place of one that was not chosen for Adam.
 _SAFE_LR = 1e-3
 _DECAY = 0.8
 _TINY = 1e-30
@@ -43,14 +44,10 @@ class Normalized(Optimizer):
             group.update(loaded)
         self.param_groups = shared
 
+    @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        self._update()
-        return loss
-
-    @torch.no_grad()
-    def _update(self) -> None:
         for group in self.param_groups:
             lr = _SAFE_LR if group.get("lr") is None else float(group["lr"]) * self.lr_factor
             for parameter in group["params"]:
@@ -58,6 +55,7 @@ class Normalized(Optimizer):
                     update = self._direction(parameter.grad, self.state[parameter] if self.remember else {})
                     parameter.mul_(1 - lr * group.get("weight_decay", 0))
                     parameter.add_(update.view(parameter.shape), alpha=lr if group.get("maximize") else -lr)
+        return loss
 
     @staticmethod
     def _direction(grad: Tensor, state: dict[str, Any]) -> Tensor:

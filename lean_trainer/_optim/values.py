@@ -5,62 +5,54 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from lean_trainer._optim.masters import SIXTEEN_BITS, full_dtype, join, split
-from lean_trainer._optim.weights import CONVERSION_SLICES, HOST, Weights
-
-_FEWEST_ELEMENTS = {"cpu": 1 << 8, "cuda": 1 << 20}
-_MOST_ELEMENTS = 1 << 21
-
-
-def slices(tensor: Tensor, device: torch.device = HOST) -> list[slice | None]:
-    """Runs of rows that are small enough to work on in the room between two steps."""
-    elements = min(max(tensor.numel() // CONVERSION_SLICES, _FEWEST_ELEMENTS[device.type]), _MOST_ELEMENTS)
-    return runs_of(tensor, elements)
-
-
-def runs_of(tensor: Tensor, elements: int) -> list[slice | None]:
-    """Runs of rows with at most that many elements, or of one row. None stands for the whole tensor."""
-    if tensor.numel() <= elements:
-        return [None]
-    rows = max(1, elements * len(tensor) // tensor.numel())
-    return [slice(start, start + rows) for start in range(0, len(tensor), rows)]
-
-
-def _stored(weights: Weights, tensor: Tensor) -> tuple[Tensor, Tensor | None]:
-    if tensor in weights.stale:
-        weights.make_whole()
-    weight, master = weights.away.get(tensor, tensor.data), weights.masters.get(tensor)
-    usable = master is not None and master.shape == weight.shape and weight.dtype in SIXTEEN_BITS
-    return weight, master if usable else None
+from lean_trainer._core.tensors import HOST, SIXTEEN_BITS, full_dtype, slices
+from lean_trainer._optim.weights import Weights, join, split_rows
 
 
 def read(weights: Weights, tensor: Tensor, rows: slice | None, device: torch.device | None = None) -> Tensor:
     """At least in fp32, and possibly a view. The default device is where the weight is."""
-    weight, master = _stored(weights, tensor)
+    weight, master = weights.stored(tensor)
     device = device or weight.device
-    near = weight[rows].to(device, non_blocking=device != HOST)
-    return (
-        near.to(full_dtype(near.dtype))
-        if master is None
-        else join(near, master[rows].to(device, non_blocking=device != HOST))
-    )
+    weight = weight[rows].to(device, non_blocking=device != HOST)
+    if master is None:
+        return weight.to(full_dtype(weight.dtype))
+    return join(weight, master[rows].to(device, non_blocking=device != HOST))
+
+
+def true_dtype(weights: Weights, tensor: Tensor) -> torch.dtype:
+    """The narrowest that holds its value."""
+    weight, master = weights.stored(tensor)
+    return weight.dtype if master is None else torch.float32
 
 
 def parts(weights: Weights, tensor: Tensor) -> Iterator[Tensor]:
-    return (read(weights, tensor, rows) for rows in slices(tensor, _stored(weights, tensor)[0].device))
+    """All of its rows in order. Those of a sharded weight come from all ranks."""
+    if tensor in weights.shards.shapes:
+        whole = weights.shards.fetch(tensor, true_dtype(weights, tensor), HOST)
+        return (whole[rows].to(full_dtype(whole.dtype)) for rows in slices(whole))
+    return (read(weights, tensor, rows) for rows in slices(tensor, weights.stored(tensor)[0].device))
+
+
+def checksum(tensor: Tensor) -> int:
+    words = tensor.reshape(-1).view(torch.int16 if tensor.element_size() == 2 else torch.int32)
+    return int(sum(words[rows].sum() for rows in slices(words, words.device)))
+
+
+def write_own_rows(weights: Weights, parameter: Tensor, whole: Tensor, checksum_before: int) -> None:
+    """Gives a sharded weight this rank's rows of the value that the user's code has had."""
+    if checksum(whole) != checksum_before:
+        weights.shards.note_write(parameter)
+    own = whole[weights.shards.own_rows(whole.shape)]
+    stored = weights.stored(parameter)[0][: len(own)]
+    if len(own) and not (
+        stored.dtype is own.dtype and torch.equal(stored, own.to(stored.device))
+    ):  # It keeps its bits.
+        write(weights, parameter, slice(len(own)), own.to(full_dtype(own.dtype)))
 
 
 def write(weights: Weights, tensor: Tensor, rows: slice | None, value: Tensor) -> None:
-    weight, master = _stored(weights, tensor)
-    if master is not None:
-        bits = torch.empty_like(value, dtype=master.dtype, device=weight.device)
-        split(value.to(weight.device, copy=True), weight[rows], bits)
-        master[rows] = bits
-        return
-    weight[rows] = value
-    if (
-        isinstance(tensor, nn.Parameter)
-        and weight.dtype in SIXTEEN_BITS
-        and not torch.equal(weight[rows].to(value), value)
-    ):
+    weight, master = weights.stored(tensor)
+    split_rows(value if master is None else value.to(weight.device, copy=True), weight, master, rows)
+    may_round = master is None and isinstance(tensor, nn.Parameter) and weight.dtype in SIXTEEN_BITS
+    if may_round and not torch.equal(weight[rows].to(value), value):
         weights.give_master(tensor)[rows] = value

@@ -1,5 +1,6 @@
-"""Turns an exception into a short message at a key of the recipe, with the user's own lines where it passed some."""
+"""Turns an exception into a short message at a key of the recipe, with the lines of the user's code that led to it."""
 
+import inspect
 import re
 import site
 import sysconfig
@@ -8,15 +9,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from lean_trainer._errors import BudgetError
-from lean_trainer._memory.sizes import format_bytes
-from lean_trainer._recipes.errors import BadArgument, Key, RecipeError, closest, missing
-from lean_trainer._recipes.recipe import Recipe, walk
+from lean_trainer._core.errors import BudgetError
+from lean_trainer._core.memory.sizes import format_bytes
+from lean_trainer._recipes.errors import BadArgument, RecipeError, closest, missing
+from lean_trainer._recipes.recipe import Key, Recipe, walk
 
 _PACKAGE = Path(__file__).resolve().parents[1]
-_MOST_FRAMES, _LONGEST_CAUSE = 8, 1000
-#: The library words these for the user.
-_WORDED = (ValueError, TypeError, OSError, FloatingPointError, RuntimeError)
+_MAX_FRAMES, _LONGEST_CAUSE = 8, 1000
+#: Where the library raises one of these, its message is written for the user.
+_FOR_USERS = (ValueError, TypeError, OSError, FloatingPointError, RuntimeError)
+#: The key that a message of the library is about, by a word in it.
 _KEYS = {"strategy": "strategies", "checkpoint": "resume", "warmup": "scheduler", "option of": "optimizer"}
 _TO_VALIDATE = "Call fit(loader, val_loader)", "Add val_loader to the recipe, or let its data give a validation part"
 
@@ -36,32 +38,30 @@ def blaming(recipe: Recipe, key: Key = ()) -> Iterator[None]:
         raise recipe.error((*key, error.argument) if key and error.argument else key, text) from error
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
-        own = [frame for frame in frames if _is_users(frame.filename)]
         text = error.strerror if isinstance(error, OSError) and error.strerror and not error.filename else str(error)
-        if isinstance(error, _WORDED) and _is_ours(frames[-1].filename) and (frames[-1].line or "").startswith("raise"):
+        raised_by_us = _is_ours(frames[-1].filename) and (frames[-1].line or "").startswith("raise")
+        if raised_by_us and isinstance(error, _FOR_USERS):
             raise recipe.error(key or _key_in(recipe, text), text.replace(*_TO_VALIDATE)) from error
-        if known := _misspelt(recipe, error) or _absent(recipe, error):
+        if known := _misspelt_argument(recipe, error) or _missing_file(recipe, error):
             raise known from error
-        lines = "".join(traceback.format_list(own[-_MOST_FRAMES:]))
+        lines = "".join(traceback.format_list([frame for frame in frames if _is_users(frame.filename)][-_MAX_FRAMES:]))
         cause = f"{type(error).__name__}: {text.strip()[:_LONGEST_CAUSE]}"
         raise recipe.error(key, f"{cause}\n{lines}Add --traceback to see every call.") from error
 
 
-def _misspelt(recipe: Recipe, error: Exception) -> RecipeError | None:
+def _misspelt_argument(recipe: Recipe, error: Exception) -> RecipeError | None:
     """A target that passes **options on shows only when it is called that it does not know one."""
     found = re.match(r"(\S+) got an unexpected keyword argument '(\w+)'", str(error))
     places = [key for key, _ in walk(recipe.tree) if found and len(key) > 1 and key[-1] == found[2]]
     if not (isinstance(error, TypeError) and found and len(places) == 1):
         return None
     codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
-    names = [
-        n for c in codes if not _is_ours(c.co_filename) for n in c.co_varnames[: c.co_argcount + c.co_kwonlyargcount]
-    ]
+    names = [name for code in codes if not _is_ours(code.co_filename) for name in inspect.getargs(code).args]
     hint = f"Did you mean {close!r}?" if (close := closest(found[2], names)) else "Check its name, or remove it."
     return recipe.error(places[0], f"{found[1]} takes no argument {found[2]!r}. {hint}")
 
 
-def _absent(recipe: Recipe, error: Exception) -> RecipeError | None:
+def _missing_file(recipe: Recipe, error: Exception) -> RecipeError | None:
     """A file that the recipe names is the recipe's fault, whoever opens it."""
     if not isinstance(error, FileNotFoundError) or not isinstance(error.filename, str | Path):
         return None

@@ -2,14 +2,16 @@
 
 import difflib
 import os
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-#: The way to a value in a recipe.
-Key = tuple[str | int, ...]
+from lean_trainer._core.encoding import secrets
+
+#: A shorter value of an environment variable, such as "1" or "cuda", is likely to be in any text by chance.
+SHORTEST_SECRET = 6
 _MOST_CHOICES, _LONGEST_VALUE = 30, 60
 _EXTRAS = {"transformers": "text", "PIL": "images"}
-_PACKAGES = {"PIL": "pillow"}
 
 
 class RecipeError(Exception):
@@ -29,10 +31,6 @@ class BadArgument(ValueError):
         self.argument = argument
 
 
-def dotted(key: Key) -> str:
-    return ".".join(map(str, key))
-
-
 def shown(value: object) -> str:
     text = repr(value)
     return text if len(text) <= _LONGEST_VALUE else f"{text[: _LONGEST_VALUE - 3]}..."
@@ -45,7 +43,7 @@ def closest(name: object, known: Iterable[object]) -> str | None:
 
 
 def suggestion(name: object, known: Iterable[object]) -> str:
-    """The likely one, or else all of them."""
+    """A sentence with the known name that was probably meant, or else with all of them."""
     choices = [str(each)[:_LONGEST_VALUE] for each in known]
     begun = [choice for choice in choices if choice.startswith(f"{name}_")]
     if close := closest(name, choices) or next(iter(begun), None):
@@ -55,7 +53,7 @@ def suggestion(name: object, known: Iterable[object]) -> str:
 
 
 def install_hint(module: str, extra: str | None = None) -> str:
-    extra, package = extra or _EXTRAS.get(module), _PACKAGES.get(module, module)
+    extra, package = extra or _EXTRAS.get(module), "pillow" if module == "PIL" else module
     if extra is None:
         return "Check its name, and install the package that has it."
     return f'Run `pip install ".[{extra}]"` in lean_trainer\'s source folder, or `pip install {package}`.'
@@ -69,3 +67,16 @@ def missing(path: Path, what: str) -> str:
     hint = f"Did you mean {str(path.parent / close)!r}?" if close else "Check the path."
     start = "" if path.is_absolute() else f" in {Path.cwd()}"
     return f"There is no {what} {str(path)!r}{start}. {hint}"
+
+
+def concealed(text: str, variables: Mapping[str, str]) -> str:
+    """Puts `${oc.env:NAME}` in place of each variable's value, also where a message has quoted or shortened it."""
+    names: dict[str, str] = {}
+    for name, value in variables.items():
+        if len(value) >= SHORTEST_SECRET or (value and secrets.NAME.search(name)):
+            for whole in (value, repr(value)[1:-1]):
+                shortened = (f"{whole[:end]}..." for end in range(SHORTEST_SECRET, min(len(whole), len(text))))
+                names = {form: name for form in (whole, *shortened) if form in text} | names
+    forms = sorted(names, key=len, reverse=True)
+    patterns = (re.escape(f) if len(f) >= SHORTEST_SECRET else rf"(?<!\w){re.escape(f)}(?!\w)" for f in forms)
+    return re.sub("|".join(patterns), lambda found: f"${{oc.env:{names[found[0]]}}}", text) if names else text

@@ -106,25 +106,24 @@ def _as_text(path: Path, raw: IO[bytes], named: str | None, remedy: str) -> Text
     if start.count("\0") > len(start) // 10 or (head and not start):
         raise BadArgument(f"{path} is not a text file: it is full of zero bytes. Save it as UTF-8{remedy}.")
     # The detector is not asked about valid Unicode, since it takes some short tables in UTF-8 for cp1252.
-    if not (fault := _first_fault(file)):
+    if not (failure := _first_error(file)):
         return file
-    line, error = fault
+    line, error = failure
     problem, guess = f"{path}, line {line} is not {file.encoding.upper()} text", None
     if not named and unicode == "utf-8" and not _is_damaged_utf8(file):
         # Offered more code pages, it garbles Western tables. At its usual threshold it refuses some with "°" or "½".
-        guess = charset_normalizer.from_bytes(_telling(error.object), cp_isolation=["cp1252"], threshold=0.5).best()
-    if not guess or _first_fault(file := TextFile(path, raw, guess.encoding)):
+        lines = _foreign_lines(error.object)
+        guess = charset_normalizer.from_bytes(lines, cp_isolation=["cp1252"], threshold=0.5).best()
+    if not guess or _first_error(file := TextFile(path, raw, guess.encoding)):
         raise BadArgument(f"{problem}. Save it as UTF-8{remedy}.")
     sample = shown(error.object[max(0, error.start - 15) : error.start + 30].decode(file.encoding, "replace").strip())
-    warnings.warn(
-        f"{problem}, so the file is read as Windows-1252: {sample}. If that is wrong, save it as UTF-8{remedy}.",
-        stacklevel=2,
-    )
+    problem += f", so the file is read as Windows-1252: {sample}"
+    warnings.warn(f"{problem}. If that is wrong, save it as UTF-8{remedy}.", stacklevel=2)
     return file
 
 
-def _first_fault(file: TextFile) -> tuple[int, UnicodeDecodeError] | None:
-    """Its line, and the error, which has the block around it."""
+def _first_error(file: TextFile) -> tuple[int, UnicodeDecodeError] | None:
+    """The first line that cannot be decoded, and the error, which has the block around it."""
     line = 1
     try:
         for block in file.decoded():
@@ -136,13 +135,16 @@ def _first_fault(file: TextFile) -> tuple[int, UnicodeDecodeError] | None:
     return None
 
 
-def _telling(block: bytes) -> bytes:
-    """The detector overlooks a few words of another script among plain lines, and refuses "päivää" without those."""
+def _foreign_lines(block: bytes) -> bytes:
+    """The lines with a run of non-ASCII bytes, which the detector would overlook among many ASCII ones.
+
+    Without such lines it is the whole block: given only a line such as "päivää", the detector refuses it.
+    """
     return b"\n".join(filter(re.compile(rb"[\x80-\xff]{4}").search, block.splitlines())) or block
 
 
 def _is_damaged_utf8(file: TextFile) -> bool:
-    """A code page would garble its sound characters, while the warning would show a stray one that looks right."""
+    """UTF-8 with a few stray bytes. A code page would garble it, while the warning's sample looks right."""
     beyond_ascii = broken = 0
     for block in file.decoded("replace"):
         beyond_ascii += len(block) - len(block.encode("ascii", "ignore"))

@@ -1,13 +1,17 @@
-"""The keys of a recipe. Those of `Trainer` and `fit` are passed on only if set, so a subclass keeps its defaults."""
+"""The keys of a recipe, and the check of a value against a type annotation: the schema's, or a target's."""
 
+import os
 import re
-from dataclasses import dataclass, field, fields
-from typing import Any, Literal
+from collections import abc
+from dataclasses import dataclass, field, fields, make_dataclass
+from types import NoneType, UnionType
+from typing import Any, Literal, Union, get_args, get_origin
 
-from lean_trainer._recipes.document import scalar
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
 from lean_trainer._recipes.errors import closest, shown, suggestion
-from lean_trainer._recipes.kinds import conform, is_built
-from lean_trainer._recipes.recipe import Recipe, children
+from lean_trainer._recipes.recipe import Key, Recipe, children, is_built, scalar
 
 VERSION = 1
 #: A `_target_` with its arguments.
@@ -18,6 +22,8 @@ Part = str | dict[str, Any]
 
 @dataclass(frozen=True, kw_only=True)
 class TrainerKeys:
+    """These and those of `fit` are passed on only if the recipe sets them, so a subclass keeps its defaults."""
+
     model: Call | None = None
     budget: str | int | float | None = None
     loss: Part | None = None
@@ -33,6 +39,7 @@ class TrainerKeys:
     device: str | int | None = None
     metrics: dict[str, Part] | list[Part] | None = None
     quiet: bool = False
+    shard_data: bool | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +81,13 @@ _KNOWN_AS = {
     "warmup": "scheduler.warmup",
     "warmup_steps": "scheduler.warmup",
 }
+#: The schema as a structured config. It has no types, since omegaconf 2.3 knows no `Literal` and no union with a dict.
+_KEYS = make_dataclass("Keys", [(each.name, Any, None) for each in fields(Schema)])
+#: For the class in an annotation, the type of such a value in a recipe.
+_KINDS: dict[type, type] = {kind: kind for kind in (bool, int, float, str, dict, NoneType)} | {abc.Mapping: dict}
+_KINDS |= dict.fromkeys((list, tuple, set, abc.Sequence, abc.Iterable, abc.Collection), list)
+_WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: "a text", list: "a list"}
+_EXAMPLES = {int: "100", float: "0.001 or 1e-3", str: '"this", in quotes', list: "[a, b]", dict: "{key: value}"}
 
 
 def check_version(recipe: Recipe) -> None:
@@ -81,8 +95,7 @@ def check_version(recipe: Recipe) -> None:
     if recipe.tree.get("version") is None:
         recipe.tree.pop("version", None)
         return
-    conform(recipe, ("version",), int)
-    if (version := recipe.tree["version"]) > VERSION:
+    if (version := conform(recipe, ("version",), int)) > VERSION:
         problem = f"Version {version} is newer than the {VERSION} that this release reads. Upgrade lean_trainer."
         raise recipe.error(("version",), problem)
     if version < 1:
@@ -90,39 +103,30 @@ def check_version(recipe: Recipe) -> None:
 
 
 def check_keys(recipe: Recipe) -> None:
-    known = [*(each.name for each in fields(Schema)), "extends"]
-    for name in recipe.tree:
-        if name not in known:
-            inner = (f"{top}.{name}" for top, value in recipe.tree.items() if name in dict(children(value)))
-            meant = "trainer._target_" if name == "_target_" else next(inner, _KNOWN_AS.get(name))
-            hint = f"Did you mean {meant!r}?" if meant else suggestion(name, known)
-            if "." in str(name) and str(name).partition(".")[0] in known:
-                hint = "In a file, put the inner key on a line of its own, indented under the outer one."
-            raise recipe.error((name,), f"Unknown key. {hint}")
+    try:
+        OmegaConf.merge(_KEYS, dict.fromkeys(recipe.tree))
+    except OmegaConfBaseException as error:
+        name, known = error.key, [*(each.name for each in fields(Schema)), "extends"]
+        inner = (f"{top}.{name}" for top, value in recipe.tree.items() if name in children(value))
+        meant = "trainer._target_" if name == "_target_" else next(inner, _KNOWN_AS.get(name))
+        hint = f"Did you mean {meant!r}?" if meant else suggestion(name, known)
+        if str(name).partition(".")[0] in known:
+            hint = "In a file, put the inner key on a line of its own, indented under the outer one."
+        raise recipe.error((name,), f"Unknown key. {hint}") from None
 
 
-def check(recipe: Recipe) -> None:
+def check_values(recipe: Recipe) -> None:
     check_version(recipe)
     tree = recipe.tree
     for entry in fields(Schema):
         name, value = entry.name, tree.get(entry.name)
-        if (recipe.written((name,)) or "").lower() == "none" and isinstance(value, str):
+        if recipe.written((name,)).lower() == "none" and isinstance(value, str):
             value = tree[name] = None
-        if value is None:
-            if entry.default is not None and name != "seed":
-                tree.pop(name, None)
-            continue
-        if name in _CALLS and isinstance(value, str) and re.fullmatch(r"\w+([.:]\w+)+", value):
-            tree[name] = {"_target_": value}
-        elif name in _CALLS and not is_built(value):
-            _refuse_call(recipe, name)
-        elif name in (*_LISTS, "metrics") and isinstance(value, str):
-            tree[name] = [each.strip() for each in value.split(",")]
-        elif name in _LISTS and isinstance(value, dict):
-            recipe.enlist(name)
-        conform(recipe, (name,), entry.type)
-    if isinstance(tree.get("device"), str) and type(index := scalar(tree["device"])) is int:
-        tree["device"] = index
+        if value is not None:
+            _expand_short_form(recipe, name)
+            conform(recipe, (name,), entry.type)
+        elif entry.default is not None and name != "seed":
+            tree.pop(name, None)
     for name in ("epochs", "steps"):  # `plan` multiplies them out, and would blame the wrong one.
         if tree.get(name) is not None and tree[name] < 1:
             raise recipe.error((name,), f"{name}={tree[name]} must be at least 1. Raise it, or leave it out.")
@@ -136,13 +140,79 @@ def check(recipe: Recipe) -> None:
     recipe.tree = {"version": VERSION, "seed": Schema.seed} | tree
 
 
-def _refuse_call(recipe: Recipe, name: str) -> None:
+def _expand_short_form(recipe: Recipe, name: str) -> None:
+    """A dotted path is short for a target, and one item or "a,b" for a list."""
     value = recipe.tree[name]
-    if isinstance(value, dict) and (close := closest("_target_", value)):
-        raise recipe.error((name, close), "Unknown key. Did you mean '_target_'?")
-    remedy = "Add one that names a function or a class, such as `_target_: my_file.make`."
-    if name == "data" and any(is_built(child) for _, child in children(value)):
-        remedy = "Put the training data's _target_ right under data, and the validation's under val_loader."
-    if not isinstance(value, dict):
-        remedy = f"To set one of its arguments, write {name}.KEY=VALUE."
-    raise recipe.error((name,), f"Expected a mapping with a _target_, not {shown(value)}. {remedy}")
+    if name in _CALLS and isinstance(value, str) and re.fullmatch(r"\w+([.:]\w+)+", value):
+        recipe.tree[name] = {"_target_": value}
+    elif name in _CALLS and not is_built(value):
+        if close := closest("_target_", children(value)):
+            raise recipe.error((name, close), "Unknown key. Did you mean '_target_'?")
+        remedy = "Add one that names a function or a class, such as `_target_: my_file.make`."
+        if not isinstance(value, dict):
+            remedy = f"To set one of its arguments, write {name}.KEY=VALUE."
+        elif name == "data" and any(map(is_built, value.values())):
+            remedy = "Put the training data's _target_ right under data, and the validation's under val_loader."
+        raise recipe.error((name,), f"Expected a mapping with a _target_, not {shown(value)}. {remedy}")
+    elif name in (*_LISTS, "metrics") and isinstance(value, str):
+        recipe.tree[name] = [each.strip() for each in value.split(",")]
+    elif name in _LISTS and isinstance(value, dict):
+        recipe.wrap_in_list(name)
+    elif name == "device" and isinstance(value, str) and type(scalar(value)) is int:
+        recipe.tree[name] = scalar(value)
+
+
+def union_members(hint: Any) -> list[Any]:
+    if get_origin(hint) in (Union, UnionType):
+        return [member for each in get_args(hint) for member in union_members(each)]
+    return [hint]
+
+
+def _kind(hint: Any) -> Any:
+    """The type that such a value has in a recipe, or `object` if a recipe cannot show it."""
+    origin = get_origin(hint) or hint
+    if origin is Literal:
+        return type(get_args(hint)[0])
+    if not isinstance(origin, type):
+        return object
+    return str if issubclass(origin, os.PathLike) else _KINDS.get(origin, object)
+
+
+def conform(recipe: Recipe, key: Key, hint: Any, *, strict: bool = True) -> Any:
+    """Converts the value to the type `hint` where the meaning is clear, in place, so that a saved recipe has it too.
+
+    Others' annotations are often too narrow, so without `strict` only a text in a number's place is refused.
+    """
+    allowed = {_kind(member): member for member in reversed(union_members(hint))}
+    if is_built(recipe[key]) and (not strict or object in allowed):
+        return recipe[key]
+    value = recipe[key] = _converted(recipe[key], recipe.written(key), set(allowed))
+    arguments = [each for each in get_args(allowed.get(type(value))) if each is not ...]
+    if type(value) is list and len(set(map(repr, arguments))) == 1:
+        for index in range(len(value)):
+            conform(recipe, (*key, index), arguments[0], strict=strict)
+    if strict and get_origin(allowed.get(type(value))) is Literal and value not in arguments:
+        raise recipe.error(key, f"Unknown value {shown(value)}. {suggestion(value, arguments)}")
+    fits = type(value) in allowed or object in allowed or (type(value) is int and float in allowed)
+    if not fits and (strict or (isinstance(value, str) and allowed.keys() <= {bool, int, float, NoneType})):
+        kinds = [kind for kind in reversed(allowed) if kind is not NoneType]
+        example = f" Write it like {_EXAMPLES[kinds[0]]}." if kinds and kinds[0] in _EXAMPLES else ""
+        wanted = " or ".join(_WORDS.get(kind, "a mapping") for kind in kinds) or "null"
+        found = "nothing" if value is None else shown(recipe.written(key) or value)
+        raise recipe.error(key, f"Expected {wanted}, not {found}.{example}")
+    return value
+
+
+def _converted(value: Any, written: str, allowed: set[type]) -> Any:
+    if written == "None" and NoneType in allowed:
+        return None
+    if isinstance(value, str) and not allowed & {str, object} and scalar(value.strip()) is not None:
+        value = scalar(value.strip())  # It had quotes, or came from the environment.
+    if isinstance(value, float) and value.is_integer() and int in allowed and float not in allowed:
+        return int(value)
+    if type(value) is int and value in (0, 1) and allowed <= {bool, NoneType}:
+        return bool(value)
+    if type(value) in (int, float) and str in allowed and not allowed & {int, float}:
+        return written or str(value)
+    is_word = isinstance(value, bool) and written.lower() not in ("", "true", "false")
+    return written if is_word and str in allowed and bool not in allowed else value

@@ -1,1 +1,1 @@
-"""The memory report: its figures as plain data, and their table and page. Planning works the figures out."""
+"""The memory report: its data, and how that is shown. The planner works the data out."""

@@ -1,12 +1,13 @@
 """The page's styles. Every selector starts at the report's own element, so none reaches the notebook around it."""
 
-from lean_trainer._report.charts import colour
-from lean_trainer._report.figures import Part
+import re
+
+from lean_trainer._report.data import Part
 
 ROOT = "lean-trainer-report"
-LIGHT, DARK = "#ffffff", "#16181d"
+_LIGHT, _DARK = "#ffffff", "#16181d"
 #: Blues stay for the whole step, oranges are autocast's copies, and greys are not the model's.
-_PARTS = {
+_FILLS: dict[str, str] = {
     Part.OTHERS: "#a3a9b5",
     Part.WEIGHTS: "#3b6fd4",
     Part.STATE: "#8db4f0",
@@ -20,20 +21,19 @@ _PARTS = {
     Part.ACTIVATIONS: "#2fa583",
     Part.TEMPORARIES: "#e6c34a",
 }
-_FILLS = {colour(part): fill for part, fill in _PARTS.items()}
-_FILLS |= {"lt-tensors": "#3b6fd4", "lt-cache": "#a3a9b5", "lt-context": "#697080", "lt-saved": "#2fa58340"}
+_FILLS |= {"tensors": "#3b6fd4", "cache": "#a3a9b5", "context": "#697080", "saved": "#2fa58340"}
 
 _RULES = f"""
-& {{--paper:{LIGHT};--ink:#1c2028;--soft:#5d6575;--rule:#e2e5eb;--wash:#f4f6f9;--good:#12724f;--bad:#b3372c;
+& {{--paper:{_LIGHT};--ink:#1c2028;--soft:#5d6575;--rule:#e2e5eb;--wash:#f4f6f9;--good:#12724f;--bad:#b3372c;
   --accent:#3b6fd4;background:var(--paper);color:var(--ink);font:15px/1.5 system-ui,sans-serif;max-width:920px;
   margin:0 auto;padding:28px clamp(14px,4vw,32px) 40px;box-sizing:border-box;text-align:left;overflow-wrap:anywhere}}
-@media (prefers-color-scheme:dark) {{& {{--paper:{DARK};--ink:#e6e9ef;--soft:#9aa3b4;--rule:#2d323c;--wash:#1f232b;
+@media (prefers-color-scheme:dark) {{& {{--paper:{_DARK};--ink:#e6e9ef;--soft:#9aa3b4;--rule:#2d323c;--wash:#1f232b;
   --good:#5fd0a5;--bad:#f28b82;--accent:#7ea6f4;color-scheme:dark}}}}
 & h1, & h2, & h3 {{color:var(--ink);font-family:inherit;font-weight:600;line-height:1.25;padding:0;border:0}}
 & h1 {{font-size:26px;margin:2px 0 0}}
 & h2 {{font-size:20px;margin:40px 0 12px;padding-top:22px;border-top:1px solid var(--rule)}}
 & h3 {{font-size:16px;margin:32px 0 8px}}
-& p {{margin:8px 0;color:var(--soft);font-size:13.5px;text-align:left}}
+& p, & header {{margin:8px 0;color:var(--soft);font-size:13.5px;text-align:left}}
 & .lt-note, & .lt-alert {{color:var(--ink);font-size:14.5px;background:var(--wash);padding:9px 14px;
   border-left:3px solid var(--accent);border-radius:0 6px 6px 0}}
 & .lt-alert {{border-color:var(--bad)}}
@@ -51,9 +51,8 @@ _RULES = f"""
 & table .lt-number {{text-align:right;white-space:nowrap;width:1%}}
 & table .lt-word {{white-space:nowrap;width:1%}}
 & table .lt-share {{width:34%;vertical-align:middle}}
-& .lt-total td, & .lt-taken .lt-name, & b {{font-weight:600}}
+& .lt-total td, & .lt-own td, & .lt-taken .lt-name, & b {{font-weight:600}}
 & .lt-name {{font-family:ui-monospace,Menlo,Consolas,monospace;font-size:13px;unicode-bidi:plaintext}}
-& .lt-remark {{color:var(--soft);font-size:12.5px;margin-left:6px;display:inline-block}}
 & .lt-soft {{color:var(--soft)}}
 & .lt-good {{color:var(--good)}}
 & .lt-bad {{color:var(--bad)}}
@@ -61,9 +60,7 @@ _RULES = f"""
 & .lt-bar span, & .lt-key {{background:var(--fill)}}
 & .lt-key {{display:inline-block;width:10px;height:10px;border-radius:2px;margin-right:7px}}
 & .lt-legend {{display:flex;flex-wrap:wrap;gap:2px 16px}}
-& table.lt-verdicts {{margin-top:18px}}
-& .lt-verdicts td:first-child {{min-width:12.5em;width:1%}}
-@media (min-width:601px) {{& .lt-verdicts .lt-number {{min-width:5em}}}}
+& .lt-strategies td:nth-child(2) {{min-width:12.5em;width:1%}}
 & .lt-chart {{padding:18px 8px 28px 58px}}
 & svg {{display:block;overflow:visible;max-width:none}}
 & svg text {{font-size:12px;fill:var(--soft)}}
@@ -80,10 +77,18 @@ _RULES = f"""
 & summary {{cursor:pointer;color:var(--accent);font-size:13.5px;margin:8px 0}}
 @media (max-width:600px) {{& h1 {{font-size:21px}} & table {{font-size:13px}} & table .lt-share {{display:none}}
   & table th, & table td {{padding-right:8px}} & th .lt-key, & .lt-device {{display:none}}
-  & .lt-verdicts tr {{display:grid;grid-template-columns:1fr 5.5em 3.5em}}
-  & table.lt-verdicts tr th, & table.lt-verdicts tr td {{width:auto;min-width:0;border:0;padding-bottom:0}}
-  & table.lt-verdicts th:last-child {{display:none}}
-  & table.lt-verdicts tr td:last-child {{grid-column:1/-1;padding:0 0 6px;border-bottom:1px solid var(--rule)}}}}
+  & .lt-strategies tr {{display:grid;grid-template-columns:1.5em 1fr 5.5em 3.5em}}
+  & table.lt-strategies tr th, & table.lt-strategies tr td {{width:auto;min-width:0;border:0;padding-bottom:0}}
+  & table.lt-strategies th:last-child {{display:none}}
+  & table.lt-strategies tr td:last-child {{grid-column:1/-1;padding:0 0 6px;border-bottom:1px solid var(--rule)}}}}
 """
 
-CSS = (_RULES + "".join(f"& .{name} {{--fill:{fill}}}\n" for name, fill in _FILLS.items())).replace("&", f".{ROOT}")
+
+def fill(name: str) -> str:
+    """The CSS class that has the colour of a part, or of another key of `_FILLS`."""
+    return "lt-" + re.sub(r"\W", "-", name)
+
+
+CSS = (_RULES + "".join(f"& .{fill(name)} {{--fill:{rgb}}}\n" for name, rgb in _FILLS.items())).replace("&", f".{ROOT}")
+#: For a page of its own, which has no notebook around it.
+BODY_CSS = f"body{{margin:0;background:{_LIGHT}}}@media (prefers-color-scheme:dark){{body{{background:{_DARK}}}}}"

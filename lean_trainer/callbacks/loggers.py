@@ -1,4 +1,4 @@
-"""Writes a run's figures to a file, or to an experiment tracker."""
+"""Writes a run's metrics to a file, or to an experiment tracker."""
 
 import importlib.util
 import json
@@ -10,61 +10,48 @@ import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from lean_trainer import _checks, _dice
-from lean_trainer._errors import unknown
-from lean_trainer._monitor import PREFIX
-from lean_trainer._optim.team import members_of
-from lean_trainer.callbacks.base import Callback
-
-if TYPE_CHECKING:
-    from lean_trainer._run import Run
+from lean_trainer._core import checks, rng
+from lean_trainer._core.errors import unknown
+from lean_trainer._core.optimizers import members_of
+from lean_trainer.trainer.callback import FitPlugin
+from lean_trainer.trainer.fit_loop import FitLoop
+from lean_trainer.trainer.state import VAL_PREFIX, prefixed
 
 _TRACKERS = {"tensorboard": "TensorBoardTracker", "wandb": "WandBTracker", "mlflow": "MLflowTracker"}
 _WANDB_AXIS, _LONGEST_MLFLOW_NAME = "trainer/step", 250
 
 
-class _Logger(Callback, ABC):
+class _Logger(FitPlugin, ABC):
     def __init__(self, every: int) -> None:
-        _checks.check_count("every", every)
+        checks.check_count("every", every)
         self.every = every
         self._rates: dict[str, float] = {}
 
     @abstractmethod
-    def _write(self, run: "Run", figures: dict[str, float]) -> None:
-        pass
+    def _write(self, fit: FitLoop, metrics: dict[str, float]) -> None:
+        """Is called on rank 0 alone."""
 
-    def _before_step(self, run: "Run") -> None:
+    def before_step(self, fit: FitLoop) -> None:
         """Notes the rates that the step will use, since the schedule has moved on by its end."""
-        self._rates = {}
-        if not self._is_due(run.job.state.step + 1):
-            return
-        for phase, optimizer in members_of(run.job.optimizer()).items():
+        self._rates, is_due = {}, (fit.state.step + 1) % self.every == 0
+        for phase, optimizer in members_of(fit.session.optimizer).items() if is_due else ():
             for index, group in enumerate(optimizer.param_groups):
                 if group.get("lr") is not None:
                     self._rates["_".join(filter(None, (phase, "lr", str(index or ""))))] = float(group["lr"])
 
-    def _after_step(self, run: "Run", *, updated: bool) -> None:
-        state = run.job.state
-        if run.job.world.leads and (self._is_due(state.step) or not updated):
-            own = {
-                name: value
-                for name, value in state.metrics.items()
-                if name.removeprefix(PREFIX) not in run.figures or not name.startswith(PREFIX)
-            }
-            totals = {"peak_bytes": run.job.meter.peak, "skipped": state.skipped}
-            self._write(run, {"loss": run.losses[-1], **own, **self._rates, **totals})
+    def after_step(self, fit: FitLoop, *, updated: bool) -> None:
+        if fit.world.leads and (fit.state.step % self.every == 0 or not updated):
+            validated = prefixed(fit.val_metrics)
+            own = {name: value for name, value in fit.state.metrics.items() if name not in validated}
+            totals = {"peak_bytes": fit.session.meter.peak, "skipped": fit.state.skipped}
+            self._write(fit, {"loss": fit.losses[-1], **own, **self._rates, **totals})
 
-    def _after_validation(self, run: "Run") -> None:
-        metrics = run.job.state.metrics
-        if run.job.world.leads:
-            self._write(
-                run, {n: value for n, value in metrics.items() if n.startswith(PREFIX) and isinstance(value, float)}
-            )
-
-    def _is_due(self, step: int) -> bool:
-        return step % self.every == 0
+    def after_validation(self, fit: FitLoop) -> None:
+        numbers = {name: value for name, value in fit.state.metrics.items() if isinstance(value, float)}
+        if fit.world.leads:
+            self._write(fit, {name: value for name, value in numbers.items() if name.startswith(VAL_PREFIX)})
 
 
 class LogJSONLines(_Logger):
@@ -75,7 +62,7 @@ class LogJSONLines(_Logger):
 
     def __init__(self, path: str | os.PathLike[str], every: int = 1) -> None:
         super().__init__(every)
-        self.path = _checks.as_path("LogJSONLines' path", path)
+        self.path = checks.as_path("LogJSONLines' path", path)
         self._leads = True
 
     def state_dict(self) -> dict[str, Any]:
@@ -90,17 +77,16 @@ class LogJSONLines(_Logger):
         return zlib.crc32(os.fsencode(self.path.resolve()))
 
     @contextmanager
-    def _serving(self, run: "Run") -> Iterator[None]:
-        self._leads = run.job.world.leads
+    def around_fit(self, fit: FitLoop) -> Iterator[None]:
+        self._leads = fit.world.leads
         if self._leads:
             self._append("")
         yield
 
-    def _write(self, run: "Run", figures: dict[str, float]) -> None:
-        state = run.job.state
-        where = {"step": state.step, "epoch": state.epoch, "time": time.time()}
-        finite = {name: value if math.isfinite(value) else None for name, value in figures.items()}
-        self._append(json.dumps(where | finite | where) + "\n")
+    def _write(self, fit: FitLoop, metrics: dict[str, float]) -> None:
+        when = {"step": fit.state.step, "epoch": fit.state.epoch, "time": time.time()}
+        finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+        self._append(json.dumps(when | finite | when) + "\n")
 
     def _append(self, text: str) -> None:
         try:
@@ -108,9 +94,8 @@ class LogJSONLines(_Logger):
             with self.path.open("a", encoding="utf-8") as file:
                 file.write(text)
         except OSError as error:
-            raise OSError(
-                error.errno, f"Cannot write the log {self.path}: {error.strerror}. Mend that, or choose another path."
-            ) from error
+            message = f"Cannot write the log {self.path}: {error.strerror}. Mend that, or choose another path."
+            raise OSError(error.errno, message) from error
 
 
 class _WandBRows:
@@ -120,7 +105,7 @@ class _WandBRows:
     """
 
     def __init__(self, tracker: Any, *, borrowed: bool) -> None:
-        self._tracker, self._lead = tracker, 0
+        self._tracker, self._offset = tracker, 0
         self._charted: set[str] = set()
         self._last_of_others = self._reached() if borrowed else None
 
@@ -130,14 +115,14 @@ class _WandBRows:
         except Exception:  # A run that processes share has no step to ask for, and drops nothing.
             return 0
 
-    def __call__(self, figures: dict[str, float], step: int) -> None:
+    def __call__(self, metrics: dict[str, float], step: int) -> None:
         lowest = max(self._reached(), self._last_of_others + 1 if self._last_of_others else 0)
-        self._lead = max(self._lead, lowest - step)
-        for name in sorted(figures.keys() - self._charted) if self._lead else ():
+        self._offset = max(self._offset, lowest - step)
+        for name in sorted(metrics.keys() - self._charted) if self._offset else ():
             if name and "*" not in name:  # It would be taken for a pattern, or refused.
                 self._tracker.tracker.define_metric(name, step_metric=_WANDB_AXIS)
             self._charted.add(name)
-        self._tracker.log(figures | {_WANDB_AXIS: step}, step=step + self._lead)
+        self._tracker.log(metrics | {_WANDB_AXIS: step}, step=step + self._offset)
 
 
 class _MLflowRows:
@@ -147,8 +132,8 @@ class _MLflowRows:
         self._tracker = tracker
         self._names: dict[str, str] = {}
 
-    def __call__(self, figures: dict[str, float], step: int) -> None:
-        new = {name: _for_mlflow(name) for name in figures if name not in self._names}
+    def __call__(self, metrics: dict[str, float], step: int) -> None:
+        new = {name: _for_mlflow(name) for name in metrics if name not in self._names}
         for name in sorted(new, key=lambda name: (new[name] != name, name)):
             legal = new[name]
             if self._clashes(legal):
@@ -156,7 +141,7 @@ class _MLflowRows:
             if self._clashes(legal) or len(legal) > _LONGEST_MLFLOW_NAME:
                 legal = f"{legal[: _LONGEST_MLFLOW_NAME - 9]}_{zlib.crc32(name.encode()):08x}"
             self._names[name] = legal
-        self._tracker.log({self._names[name]: value for name, value in figures.items()}, step=step)
+        self._tracker.log({self._names[name]: value for name, value in metrics.items()}, step=step)
 
     def _clashes(self, name: str) -> bool:
         """A store of files cannot have both "loss" and "loss/aux"."""
@@ -190,15 +175,13 @@ class LogToTracker(_Logger):
         if tracker not in _TRACKERS:
             raise unknown("tracker", str(tracker), _TRACKERS)
         if importlib.util.find_spec(tracker) is None:
-            raise ValueError(
-                f"The tracker {tracker!r} is not installed. Run `pip install {tracker}`, or use LogJSONLines."
-            )
+            raise ValueError(f"{tracker!r} is not installed. Run `pip install {tracker}`, or use LogJSONLines.")
         self.name, self.project, self.options = tracker, project, options
-        self.folder = _checks.as_path("LogToTracker's folder", folder)
+        self.folder = checks.as_path("LogToTracker's folder", folder)
         self._tracker: Any = None
         self._log: Callable[[dict[str, float], int], None]
         self._run_id: str | None = None
-        self._job_name: str | None = None
+        self._last_fit: str | None = None
         self._borrowed = False
 
     def state_dict(self) -> dict[str, Any]:
@@ -208,8 +191,8 @@ class LogToTracker(_Logger):
         self._run_id = state["run_id"] if state["name"] == self.name else None
 
     @contextmanager
-    def _serving(self, run: "Run") -> Iterator[None]:
-        if self._job_name != run.job.name:
+    def around_fit(self, fit: FitLoop) -> Iterator[None]:
+        if self._last_fit != fit.run_id:
             self._run_id = None
         try:
             yield
@@ -217,7 +200,7 @@ class LogToTracker(_Logger):
             self._finish(failed=True)
             raise
         self._finish(failed=False)
-        self._job_name = run.job.name
+        self._last_fit = fit.run_id
 
     def _finish(self, *, failed: bool) -> None:
         tracker, self._tracker = self._tracker, None
@@ -230,51 +213,43 @@ class LogToTracker(_Logger):
         else:
             tracker.finish()
 
-    def _before_step(self, run: "Run") -> None:
-        super()._before_step(run)
-        if run.job.world.leads:
-            self._open(run)
+    def before_step(self, fit: FitLoop) -> None:
+        super().before_step(fit)
+        if fit.world.leads:
+            self._open(fit)
 
-    def _write(self, run: "Run", figures: dict[str, float]) -> None:
-        self._open(run)
-        self._log(figures, run.job.state.step)
+    def _write(self, fit: FitLoop, metrics: dict[str, float]) -> None:
+        self._open(fit)
+        self._log(metrics, fit.state.step)
 
-    def _open(self, run: "Run") -> None:
-        if self._tracker is None:
-            from accelerate import (
-                PartialState,
-                tracking,
-            )  # Only these callbacks need it, and importing it takes a second.
+    def _open(self, fit: FitLoop) -> None:
+        if self._tracker is not None:
+            return
+        from accelerate import PartialState, tracking  # Importing it takes a second.
 
-            generators = _dice.of_training(run.job)
-            before = _dice.states(generators)  # A tracker may draw a name for its run.
-            tracker = getattr(tracking, _TRACKERS[self.name])(self.project, **self._arguments(run) | self.options)
-            # The trackers need it. Unlike an Accelerator, it fixes no precision.
-            PartialState(cpu=run.job.world.joined and run.job.device.type == "cpu")
-            self._borrowed = self._adopt_open_run(tracker)
-            if not self._borrowed:
-                tracker.start()
-            _dice.restore(generators, before)
-            own = tracker.tracker
-            self._tracker, self._run_id = (
-                tracker,
-                getattr(own, "id", None) or getattr(getattr(own, "info", None), "run_id", None),
-            )
-            if self.name == "wandb":
-                self._log = _WandBRows(tracker, borrowed=self._borrowed)
-            else:
-                self._log = _MLflowRows(tracker) if self.name == "mlflow" else tracker.log
-
-    def _adopt_open_run(self, tracker: Any) -> bool:
+        generators = fit.session.generators()
+        before = rng.states(generators)  # A tracker may draw a name for its run.
+        tracker = getattr(tracking, _TRACKERS[self.name])(self.project, **self._arguments(fit) | self.options)
+        # The trackers need it. Unlike an Accelerator, it fixes no precision.
+        PartialState(cpu=fit.world.joined and fit.engine.device.type == "cpu")
         if self.name == "wandb":
             tracker.run = importlib.import_module("wandb").run
         elif self.name == "mlflow":
             tracker.active_run = importlib.import_module("mlflow").active_run()
-        return self.name != "tensorboard" and tracker.tracker is not None
+        self._borrowed = self.name != "tensorboard" and tracker.tracker is not None
+        if not self._borrowed:
+            tracker.start()
+        rng.restore(generators, before)
+        self._tracker, run = tracker, tracker.tracker
+        self._run_id = getattr(run, "id", None) or getattr(getattr(run, "info", None), "run_id", None)
+        if self.name == "wandb":
+            self._log = _WandBRows(tracker, borrowed=self._borrowed)
+        else:
+            self._log = _MLflowRows(tracker) if self.name == "mlflow" else tracker.log
 
-    def _arguments(self, run: "Run") -> dict[str, Any]:
+    def _arguments(self, fit: FitLoop) -> dict[str, Any]:
         if self.name == "tensorboard":  # Events from after the checkpoint are hidden.
-            return {"logging_dir": str(self.folder), "purge_step": run.job.state.step + 1 if run.resumed else None}
+            return {"logging_dir": str(self.folder), "purge_step": fit.state.step + 1 if fit.resumed else None}
         if self.name == "wandb":
             return {"dir": str(self.folder)} | ({"id": self._run_id, "resume": "allow"} if self._run_id else {})
         return {"run_id": self._run_id}

@@ -1,0 +1,1 @@
+"""What everything else stands on: errors, batches, meters, snapshots and torch's private names."""

@@ -1,1 +1,0 @@
-"""What a step takes in bytes and seconds: recorded once, then worked out for any plan."""

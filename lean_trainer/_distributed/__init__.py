@@ -1,0 +1,1 @@
+"""Several ranks: their messages, and the weights that they exchange."""

@@ -1,1 +1,0 @@
-"""Values as JSON and safetensors, which are read back without running code."""

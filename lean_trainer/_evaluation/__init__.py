@@ -1,1 +1,0 @@
-"""Forward passes without training: validation, `evaluate` and `predict`."""

@@ -1,1 +1,0 @@
-"""Sizes, meters and host memory."""

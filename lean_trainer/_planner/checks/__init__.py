@@ -1,0 +1,1 @@
+"""Checks that the user's step may be split or run twice."""

@@ -1,0 +1,1 @@
+"""A plan's predicted peak and time."""

@@ -1,0 +1,297 @@
+"""Looks for a plan under one limit: search, try, correct the estimate, and search again."""
+
+import logging
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from lean_trainer._core.errors import StartOver, Unsuitable, summary
+from lean_trainer._core.memory import link
+from lean_trainer._core.memory.meter import Reading
+from lean_trainer._core.trees import Size, form_of
+from lean_trainer._planner.candidates import Candidate, Choice, Space
+from lean_trainer._planner.checks.splitting import learn_weighting, prove_split
+from lean_trainer._planner.constraints import Constraints, traits_of
+from lean_trainer._planner.costs.time_model import rates_of
+from lean_trainer._planner.plan import fidelity_of
+from lean_trainer._planner.sandbox import released
+from lean_trainer._planner.search_space import SearchSpace, compute_dtype_of
+from lean_trainer._planner.trials import largest, run_trial
+from lean_trainer._step.job import Job
+
+_log = logging.getLogger("lean_trainer")
+_MOST_MISSES = 8
+#: An estimate this far above the measurement may have hidden a faster plan.
+_SLACK = 0.04
+#: A plan that is estimated this far above the limit is not worth a trial.
+_HOPELESS = 1.5
+#: If the step fits a GPU as it is, another plan replaces it only with this share of its time.
+_CLEARLY_FASTER = 0.9
+
+
+@dataclass(frozen=True)
+class Tried:
+    candidate: Candidate
+    peak: int
+    #: A step's time, if a trial has been timed.
+    seconds: float = 0.0
+
+    @property
+    def score(self) -> float:
+        now = self.candidate.again()
+        return now.score * (self.seconds or now.seconds) / now.seconds
+
+
+class PlanSearch:
+    def __init__(self, job: Job, constraints: Constraints, batches: Sequence[Any], limit: int | None) -> None:
+        self.job, self.batches, self.batch, self._limit = job, batches, largest(batches), limit
+        self.search_space = SearchSpace(job, constraints, traits_of(job), self.batch, limit)
+        #: What the last trial of each candidate measured.
+        self.readings: dict[object, Reading] = {}
+        #: The microbatch sizes and formats that code has been compiled for, and how many it is worth compiling for.
+        self.compiled_for: set[object] = set()
+        self.most_compilations = 1
+        self._miscompiled: set[object] = set()
+        self._too_large: set[object] = set()
+        self._timed: set[object] = set()
+        self._peaks: dict[object, int] = {}
+        self._shortfalls: dict[object, int] = {}
+        self._split_is_proven = self._knows_weighting = self._tried_against_estimate = False
+
+    def step_seconds(self, tried: Tried) -> float:
+        """For a step of batches like these. Trials and estimates take each to be as large as the largest."""
+        cost, seconds = tried.candidate.cost, tried.seconds or tried.candidate.seconds
+        most, estimate = max(1, Size.of(self.batch).elements), cost.seconds()
+
+        def filled_with(batch: Any) -> float:
+            # Fewer rows make fewer microbatches, and shorter rows make smaller ones.
+            count = cost.microbatches(self.job.splitter.rows(batch))[0] if cost.microbatch_rows else 1
+            share = max(1, Size.of(batch).elements) / most * cost.microbatches()[0] / count
+            return cost.seconds(passes=count * self.job.options.accumulate, share=share)
+
+        return seconds * statistics.fmean(map(filled_with, self.batches)) / estimate if estimate else seconds
+
+    def fastest(self, level: str, room: int, ceiling: float = math.inf) -> Tried | None:
+        """The fastest plan whose trial stays inside `room`, of those whose estimated score is under `ceiling`."""
+        found, search_space = self._fastest(level, room, ceiling), self.search_space
+        if found is None and ceiling == math.inf and not search_space.added and search_space.offer_last_resorts():
+            found = self._fastest(level, room, ceiling)
+        return found
+
+    def _fastest(self, level: str, room: int, ceiling: float) -> Tried | None:
+        best: Tried | None = None
+        self._tried_against_estimate = False
+        terms = level, room, tuple(self.search_space.added), self.search_space.offers_last_resorts
+        misses, refinements, shortfall = 0, 0, self._shortfalls.get(terms, 0)
+        while misses < 2 * _MOST_MISSES:
+            candidate = self.search(level, room - shortfall, ceiling) if misses < _MOST_MISSES else None
+            if best is not None and (candidate is None or candidate.score >= 0.98 * best.score):
+                break
+            candidate = candidate or (self._long_shot(level, room) if ceiling == math.inf else None)
+            if candidate is None or candidate.score >= ceiling:
+                break
+            peak = self.trial(candidate, room)
+            if peak is not None:
+                best, overestimate = Tried(candidate, peak), candidate.bytes - peak
+                if shortfall or overestimate <= _SLACK * room or refinements == 2:
+                    break
+                refinements += 1
+                if overestimate < 0.25 * room or not self.search_space.measure_whole(candidate.profiled):
+                    candidate.profiled.correction -= overestimate
+            elif candidate.key in self._too_large:
+                misses += 1
+                shortfall = self._shortfalls[terms] = self._shortfall(candidate, room, shortfall, misses)
+                if best is not None:
+                    break
+        return best
+
+    def _shortfall(self, candidate: Candidate, room: int, shortfall: int, misses: int) -> int:
+        """How far below the limit to aim. Running out of memory shows that estimates are low, but not by how much."""
+        if misses >= 2 and self.search_space.measure_whole(candidate.profiled):
+            return shortfall
+        transient = candidate.bytes - candidate.cost.floor_bytes()
+        return max(shortfall, room - candidate.bytes) + int(transient * 0.01 * 1.7**misses)
+
+    def _long_shot(self, level: str, room: int) -> Candidate | None:
+        """The leanest plan, where no estimate fits. It gets one trial against its estimate, and no more."""
+        candidate = None if self.search_space.added else self.leanest(level)
+        if candidate is None or candidate.cost.floor_bytes() > room:
+            return None
+        if candidate.bytes - candidate.profiled.correction <= (1 if self._tried_against_estimate else _HOPELESS) * room:
+            self._tried_against_estimate = True
+            return candidate
+        return self._long_shot(level, room) if self.search_space.measure_whole(candidate.profiled) else None
+
+    def search(self, level: str, room: int, ceiling: float = math.inf) -> Candidate | None:
+        """The best by the estimates alone, if its score is under `ceiling`."""
+        search_space, asynchronous = self.search_space, rates_of(self.job.device).asynchronous
+        revision, best, bound = search_space.revision, None, ceiling
+        for variant in search_space.variants(level):
+            if not search_space.is_measured(variant) and self._is_needless(variant, best, ceiling):
+                continue
+            space = search_space.space(variant, level)
+            if search_space.revision != revision:
+                return self.search(level, room, ceiling)
+            if space and best is None and (plain := self._plain_if_it_fits(space, room)):
+                if not asynchronous or any(axis.required and not axis.options[0].is_distributed for axis in space.axes):
+                    return plain
+                best, bound = plain, min(bound, _CLEARLY_FASTER * plain.score)
+            if space and (found := space.fastest(room, self._is_allowed, bound)):
+                best, bound = found, found.score
+        return best
+
+    def _is_needless(self, variant: Choice, best: Candidate | None, ceiling: float) -> bool:
+        """Whether a variant can be passed over without the time of a profile."""
+        search_space, rates, dtype = self.search_space, rates_of(self.job.device), compute_dtype_of(variant)
+        bare = tuple(strategy for strategy in variant if strategy.name not in search_space.added)
+        if (search_space.added or ceiling < math.inf) and not search_space.is_measured(bare):
+            return True  # The search that found the plan to beat has passed it over.
+        if best is None:
+            return False
+        if search_space.offers_last_resorts and best.cost.placement.offloaded_weights:
+            return True  # The leanest come first, and each profile would stream the whole model.
+        if search_space.is_wasteful(variant) and any(strategy.downcasts_weights for strategy in best.strategies):
+            search_space.wasteful.update(strategy.name for strategy in variant if strategy.compute_dtype())
+            return True
+        matmul_seconds = best.profiled.profile.flops / rates.rate(dtype) * rates.slowdown(dtype)
+        return matmul_seconds >= best.seconds * best.cost.aversion
+
+    def _plain_if_it_fits(self, space: Space, room: int) -> Candidate | None:
+        """If the step fits as it is, only what the user asked for is added, and in its default form."""
+        burdened = any(map(self.search_space.is_a_burden, space.fixed))
+        if burdened or Candidate.of(space.profiled, space.fixed, 0).bytes > room:
+            return None
+        demanded = [axis.options[0].default_option(axis.options) for axis in space.axes if axis.required]
+        candidate = Candidate.of(space.profiled, (*space.fixed, *demanded), 0)
+        if link.is_accelerator(self.job.device) and not self.job.phase and fidelity_of(space.fixed) != "exact":
+            # On large weights the Adam kernel, which comes with buckets, is faster than the optimizer's own.
+            candidate = min(candidate, Candidate.of(space.profiled, candidate.strategies, 1), key=lambda c: c.score)
+        return candidate if candidate.bytes <= room and candidate.fits_host and self._is_allowed(candidate) else None
+
+    def _is_allowed(self, candidate: Candidate) -> bool:
+        code = _compiled_code(candidate)
+        if code and (code in self._miscompiled or len(self.compiled_for | {code}) > self.most_compilations):
+            return False
+        return candidate.key not in self._too_large and _outline(candidate) not in self._too_large
+
+    def leanest(self, level: str, *, untried: bool = True, any_host: bool = False) -> Candidate | None:
+        self.search_space.measure_all(level)
+        allowed = self._is_allowed if untried else lambda candidate: True
+        found = filter(None, (space.leanest(allowed, any_host=any_host) for space in self.search_space.spaces(level)))
+        return min(found, key=lambda c: (c.bytes - max(0, c.profiled.correction), c.score), default=None)
+
+    def least_peak(self, level: str) -> int | None:
+        """A plan that exceeds its estimate may leave another the leanest, so that one is tried too."""
+        peaks: list[int] = []
+        while len(peaks) < _MOST_MISSES and (leanest := self.leanest(level)):
+            if peaks and leanest.bytes >= (1 - _SLACK) * min(peaks):
+                break
+            if peak := self.trial(leanest, None):
+                peaks.append(peak)
+                self._too_large.add(leanest.key)
+        return min(peaks, default=None)
+
+    def trial(self, candidate: Candidate, room: int | None) -> int | None:
+        """The candidate's peak. None means that it is too large, or that what is on offer has changed."""
+        key, floor, code = candidate.key, candidate.cost.floor_bytes(), _compiled_code(candidate)
+        if room is not None and floor > room:
+            self._too_large.add(key)
+            return None
+        recompiles = False
+        try:
+            if (key, room) not in self._peaks and self.learn_how_losses_add(candidate):
+                timing = self.job.device.type == "cuda" and candidate.profiled not in self._timed
+                if recompiles := bool(code and self.compiled_for and code not in self.compiled_for):
+                    self._count_compilation(code)  # Its time is spent, whatever comes of it.
+                reading = run_trial(
+                    self.job, candidate.strategies, candidate.bucketing, self.batch, room, timing=timing
+                )
+                self._timed.add(candidate.profiled)
+                self._peaks[key, room], self.readings[key] = max(reading.peak, floor), reading
+                if code:
+                    self._count_compilation(code)
+        except torch.OutOfMemoryError:
+            self._too_large |= {key, _outline(candidate)} if link.is_accelerator(self.job.device) else {key}
+        except Exception as error:
+            released(error)
+            if recompiles:  # The code that was compiled before still works.
+                self._miscompiled.add(code)
+                _log.debug("could not compile %s: %s", candidate.strategies, summary(error))
+            else:
+                self.search_space.reject(candidate.strategies, error)
+        _log.debug("tried %s: measured %s bytes of %s", candidate, self._peaks.get((key, room)), room)
+        return self._peaks.get((key, room))
+
+    def _count_compilation(self, code: object) -> None:
+        self.compiled_for.add(code)
+        self.most_compilations = max(self.most_compilations, len(self.compiled_for))
+
+    def learn_how_losses_add(self, candidate: Candidate) -> bool:
+        """False if that has changed what is on offer."""
+        job = self.job
+        # A last batch of one row cannot show again what the run that is being resumed has shown.
+        self._split_is_proven |= candidate.profiled.rows == 1 and job.facts.weighting is not None
+        if candidate.cost.microbatch_rows and not self._split_is_proven:
+            try:
+                fewest_rows = self._prove(candidate)
+            except Unsuitable:
+                if job.splitter.guess_again(self.batch, lambda: self._is_provable(candidate)):
+                    raise StartOver from None
+                raise
+            self._split_is_proven = self._knows_weighting = True
+            if fewest_rows > job.facts.min_microbatch_rows:
+                job.facts.min_microbatch_rows = fewest_rows
+                self.search_space.forget_options()
+                return False
+        if (job.options.accumulate > 1 or job.world.joined) and not self._knows_weighting:
+            learn_weighting(job, _essentials(candidate), self.batch, self._limit)
+            self._knows_weighting = True
+        return True
+
+    def _is_provable(self, candidate: Candidate) -> bool:
+        try:
+            return self._prove(candidate) > 0
+        except (Unsuitable, torch.OutOfMemoryError):
+            return False
+
+    def _prove(self, candidate: Candidate) -> int:
+        """On the largest batch, and on one of each other structure among those of the step."""
+        others = {form_of(batch): batch for batch in self.batches if self.job.splitter.rows(batch) > 1}
+        others.pop(form_of(self.batch), None)
+        return max(self._prove_on(batch, candidate) for batch in (*others.values(), self.batch))
+
+    def _prove_on(self, batch: Any, candidate: Candidate) -> int:
+        rows, essentials = candidate.cost.microbatch_rows or 1, _essentials(candidate)
+        everything = tuple(strategy for strategy in candidate.strategies if not strategy.for_speed)
+        try:
+            return prove_split(self.job, essentials, batch, rows, self._limit, candidate.bytes)
+        except torch.OutOfMemoryError:
+            if len(essentials) + 1 == len(everything):
+                raise
+        # The comparison needs more rows than a microbatch has, so it may need the plan's other savings.
+        return prove_split(self.job, everything, batch, rows, self._limit, candidate.bytes)
+
+
+def _outline(candidate: Candidate) -> object:
+    """Plans that agree in this differ only in what does not lower the peak, so one failed trial answers for all."""
+    cost = candidate.cost
+    return candidate.profiled, candidate.bytes, cost.microbatch_rows, cost.recomputed, cost.in_backward
+
+
+def _compiled_code(candidate: Candidate) -> object:
+    """Plans that agree in this share their compiled code. None for a plan without any."""
+    cost, profiled = candidate.cost, candidate.profiled
+    return (
+        (cost.microbatches(), profiled.compute_dtype, profiled.half_gradient_bytes)
+        if "fused" in profiled.mode
+        else None
+    )
+
+
+def _essentials(candidate: Candidate) -> Choice:
+    """What it takes to run a pass at all."""
+    return tuple(s for s in candidate.strategies if (s.profiled and not s.for_speed) or s.fetches_weights)

@@ -1,1 +1,0 @@
-"""Profile, search and try: from a first batch to a `Plan`."""

@@ -1,1 +1,0 @@
-"""What several ranks make of one training: their data, their gradients and their weights."""

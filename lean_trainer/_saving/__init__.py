@@ -1,1 +1,0 @@
-"""Checkpoints, and the files that `save` writes."""

@@ -1,0 +1,1 @@
+"""How losses add up over microbatches, batches and ranks."""

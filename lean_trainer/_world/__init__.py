@@ -1,1 +1,0 @@
-"""The processes of a run: their messages, and which of them owns each parameter."""

@@ -1,0 +1,1 @@
+"""The engine's share of a checkpoint."""

@@ -1,0 +1,1 @@
+"""The `chunked_loss` strategy."""

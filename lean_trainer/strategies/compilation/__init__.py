@@ -1,0 +1,1 @@
+"""The `compile` and `cuda_graph` strategies."""

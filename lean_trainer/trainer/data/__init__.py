@@ -1,0 +1,1 @@
+"""A loader's batches, and the way back to its position."""
