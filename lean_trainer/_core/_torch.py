@@ -13,13 +13,16 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
 from torch.utils.data import DataLoader, dataloader
 
 function_modes: Callable[[], list[Any]] = torch.overrides._get_current_function_mode_stack
 without_function_modes = torch._C.DisableTorchFunction
 #: Runs functions past the `__torch_function__` of tensor subclasses.
 as_plain_tensors = torch._C.DisableTorchFunctionSubclass
+#: As a subclass's `__torch_function__`, it leaves the subclass only its `__torch_dispatch__`.
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+dispatch_modes: Callable[[], list[Any]] = _get_current_dispatch_mode_stack
 attention_kernels = torch.nn.attention._cur_sdpa_kernel_backends
 
 
@@ -67,6 +70,25 @@ def norms(tensors: list[Tensor], dtype: torch.dtype | None) -> Sequence[Tensor]:
 
 def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
+
+
+def version_counter(tensor: Tensor) -> Tensor:
+    """An empty tensor whose version is always the same as this one's."""
+    with unobserved():
+        alias = tensor.detach()
+        if not tensor.is_inference():
+            alias.data = alias.new_empty(0)
+        return alias
+
+
+def wrapper(kind: type[Tensor], shape: Sequence[int], stride: Sequence[int], dtype: torch.dtype, device: Any) -> Any:
+    """An instance of a subclass that has no memory."""
+    return Tensor._make_wrapper_subclass(kind, shape, strides=stride, dtype=dtype, device=device)
+
+
+def saved_tensor_hooks() -> Any:
+    """The pair that is in force, or None."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
 def tensor_hooks(tensors: Iterable[Tensor], kind: str) -> list[dict[int, Any] | None]:
@@ -120,6 +142,23 @@ def op_parameters(op: Any) -> list[tuple[str, bool]]:
     return [(a.name, a.alias_info is not None and a.alias_info.is_write) for a in op._schema.arguments]
 
 
+@cache
+def op_defaults(op: Any) -> dict[str, Any]:
+    """Each parameter in order, with its default or else None."""
+    return {argument.name: argument.default_value for argument in op._schema.arguments}
+
+
+def op_blank_results(op: Any) -> list[int | None]:
+    """None for each result that is a tensor, and 0 for each other."""
+    return [None if "Tensor" in str(result.type) else 0 for result in op._schema.returns]
+
+
+@cache
+def op_returns_tensors(op: Any) -> bool:
+    """Whether it has results, and each is one tensor."""
+    return {str(result.type) for result in op._schema.returns} == {"Tensor"}
+
+
 def op_allocates(op: Any) -> bool:
     return any(result.alias_info is None for result in op._schema.returns)
 
@@ -136,7 +175,13 @@ def input_shapes(node: Any) -> list[Sequence[int]]:
 
 def inside_custom_function() -> bool:
     """Only `autograd.Function.forward` and inference mode switch forward-mode differentiation off."""
-    return not torch._C._is_fwd_grad_enabled()
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def inside_transform() -> bool:
+    """Under `torch.func`, forward-mode differentiation or a JIT trace, a tensor carries more than its values."""
+    forward_mode = torch.autograd.forward_ad._current_level >= 0
+    return bool(forward_mode or torch._C._are_functorch_transforms_active() or torch.jit.is_tracing())
 
 
 NormWithStatistics = nn.modules.batchnorm._NormBase

@@ -1,7 +1,9 @@
 """Dispatch modes that make a trial on the user's model harmless, and a cheap comparison of two outputs."""
 
-from collections.abc import Mapping, Sequence
-from functools import cache
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
@@ -10,6 +12,7 @@ from torch import Tensor
 from lean_trainer._core import _torch, rng
 from lean_trainer._core.memory.storages import storage_ids, tensors_in
 from lean_trainer._core.patching import Switch
+from lean_trainer._core.tensors import needs_no_value
 
 # These write their running statistics without saying so in their schema.
 _UNDECLARED_WRITES = ("running_mean", "running_var")
@@ -18,6 +21,43 @@ _UNDECLARED_WRITES = ("running_mean", "running_var")
 known_row_wise = Switch()
 #: On while a weight is copied to the GPU, which is no part of the model's own work.
 fetching_weights = Switch()
+
+
+class _Repetition:
+    """How many calls each operator stands for, where a trial runs only some tiles of a loop."""
+
+    times = 1.0
+
+    @contextmanager
+    def of(self, times: float) -> Iterator[None]:
+        before, self.times = self.times, times
+        try:
+            yield
+        finally:
+            self.times = before
+
+
+repetition = _Repetition()
+
+
+class RowObserver(_torch.TorchDispatchMode):
+    """Follows the batch's rows through a pass. It is shown lazy operators on the meta device, at their full shapes."""
+
+    def stand_in(self, original: Tensor, other: Tensor) -> None:
+        """From now on `other` has the history of `original`."""
+        raise NotImplementedError
+
+
+def row_observer() -> RowObserver | None:
+    return next((mode for mode in _torch.dispatch_modes() if isinstance(mode, RowObserver)), None)
+
+
+@lru_cache(maxsize=4096)
+def works_in_place(func: Callable[..., Any]) -> bool:
+    """For a function that `__torch_function__` is given."""
+    name = getattr(func, "__name__", "")
+    augmented = name.startswith("__i") and hasattr(operator, name) and name not in ("__index__", "__invert__")
+    return augmented or name == "__setitem__" or (name.endswith("_") and name[-2] != "_" and not needs_no_value(func))
 
 
 @cache

@@ -23,6 +23,13 @@ def of_process() -> dict[str, Any]:
     return {"torch": torch.default_generator, "python": random, "numpy": np.random}
 
 
+def default_generator(device: torch.device) -> torch.Generator:
+    if device.type == "cpu":
+        return torch.default_generator
+    generator: torch.Generator = torch.get_device_module(device).default_generators[device.index or 0]
+    return generator
+
+
 def get_state(generator: Any) -> Any:
     if isinstance(generator, torch.Generator):
         return generator.clone_state()

@@ -80,12 +80,31 @@ class PlanSearch:
         found, search_space = self._fastest(level, room, ceiling), self.search_space
         if found is None and ceiling == math.inf and not search_space.added and search_space.offer_last_resorts():
             found = self._fastest(level, room, ceiling)
+        if found is None and ceiling == math.inf and not search_space.added and self.offer_tiling(level, room):
+            found = self._fastest(level, room, ceiling)
         return found
+
+    def offer_tiling(self, level: str, room: float) -> bool:
+        """On top of the leanest variant, unless even that has no room between its steps."""
+        space = self.search_space
+        if leanest := self.leanest(level, untried=False):
+            if leanest.cost.floor_bytes() > room:
+                return False
+            return space.offer_tiling(leanest.strategies[: sum(s.profiled for s in leanest.strategies)])
+        cramped = [variant for variant in space.variants(level) if space.measure(variant).lacked_room]
+        cramped.sort(key=lambda v: (any(s.downcasts_weights for s in v), not compute_dtype_of(v), len(v)))
+        return bool(cramped) and space.offer_tiling(cramped[-1])
 
     def _fastest(self, level: str, room: int, ceiling: float) -> Tried | None:
         best: Tried | None = None
         self._tried_against_estimate = False
-        terms = level, room, tuple(self.search_space.added), self.search_space.offers_last_resorts
+        terms = (
+            level,
+            room,
+            tuple(self.search_space.added),
+            self.search_space.offers_last_resorts,
+            self.search_space.tiled_on,
+        )
         misses, refinements, shortfall = 0, 0, self._shortfalls.get(terms, 0)
         while misses < 2 * _MOST_MISSES:
             candidate = self.search(level, room - shortfall, ceiling) if misses < _MOST_MISSES else None
@@ -152,6 +171,8 @@ class PlanSearch:
             return True  # The search that found the plan to beat has passed it over.
         if best is None:
             return False
+        if any(s.splits_modules and s.is_side_option for s in variant):
+            return True  # Smaller tiles are only slower.
         if search_space.offers_last_resorts and best.cost.placement.offloaded_weights:
             return True  # The leanest come first, and each profile would stream the whole model.
         if search_space.is_wasteful(variant) and any(strategy.downcasts_weights for strategy in best.strategies):
@@ -186,14 +207,19 @@ class PlanSearch:
 
     def least_peak(self, level: str) -> int | None:
         """A plan that exceeds its estimate may leave another the leanest, so that one is tried too."""
-        peaks: list[int] = []
+        peaks = self._peaks_of_leanest(level, [])
+        if self.offer_tiling(level, (1 - _SLACK) * min(peaks, default=math.inf)):
+            peaks = self._peaks_of_leanest(level, sorted(peaks)[:1])
+        return min(peaks, default=None)
+
+    def _peaks_of_leanest(self, level: str, peaks: list[int]) -> list[int]:
         while len(peaks) < _MOST_MISSES and (leanest := self.leanest(level)):
             if peaks and leanest.bytes >= (1 - _SLACK) * min(peaks):
                 break
             if peak := self.trial(leanest, None):
                 peaks.append(peak)
                 self._too_large.add(leanest.key)
-        return min(peaks, default=None)
+        return peaks
 
     def trial(self, candidate: Candidate, room: int | None) -> int | None:
         """The candidate's peak. None means that it is too large, or that what is on offer has changed."""

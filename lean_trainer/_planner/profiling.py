@@ -54,6 +54,7 @@ def profile(
             return bool(record(2))
         return False
 
+    whole |= any(strategy.splits_modules and not strategy.is_noop for strategy in choice)  # A tile does not grow.
     for count in _row_counts(rows, whole or job.splitter.is_doubtful(batch)):
         try:
             found = record(count)
@@ -127,7 +128,7 @@ def _trace(job: Job, setup: StepSetup, batch: Any, rows: int) -> tuple[Trace, Ef
     def attempt(*, keep: bool, hooks: bool) -> tuple[Trace, Effects, float]:
         tracer = Tracer(job.model, job.device, job.weights.parameters(), given, rows, keep)
         with sandbox(job, setup, [batch]) as effects:
-            trace = tracer.record(lambda: loss(tracer), hooks=hooks)
+            trace = tracer.record(lambda: loss(tracer), setup.tiled_blocks, hooks=hooks)
         return trace, effects, losses[-1]
 
     try:

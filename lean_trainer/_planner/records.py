@@ -37,6 +37,9 @@ _SETTINGS = {
     "_tapes": "_op_ranges", "_failure": "_failure",
     # microbatch and chunked_loss
     "rows": "rows", "_pieces": "microbatches", "_smallest": "_min_rows", "_caveat": "_caveat", "_heads": "_heads",
+    "whole_heads": "_whole",
+    # tiling
+    "tile_bytes": "_tile_bytes", "by_block": "_by_block", "random": "_random",
     # offloading and several ranks
     "_quota": "_quota", "_fraction": "_fraction", "_names": "streamed_names", "_bytes": "_bytes",
     "_stay": "resident_names", "_ranks": "_world_size",

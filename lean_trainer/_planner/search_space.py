@@ -64,6 +64,8 @@ class SearchSpace:
         self.added: list[str] = []
         #: Whether last resorts are on offer.
         self.offers_last_resorts = self._requires_last_resort = any(s.is_last_resort for s in constraints.required)
+        #: Once tiling is on offer: the names of the profiled strategies that it is tried with.
+        self.tiled_on: frozenset[str] | None = None
 
     def is_required(self, strategy: Strategy) -> bool:
         return strategy.name in self._required
@@ -85,7 +87,8 @@ class SearchSpace:
         job, must_replace = self._job, any(s.replaces_optimizer for s in self._constraints.required)
         own_optimizer = job.options.own_optimizer or (job.options.own_rate and not must_replace)
         traits = "double_backward" in self._traits, "phases" in self._traits
-        return PlanSituation(job.model, job.device, job.facts, job.state, own_optimizer, profiled, *traits, job.world)
+        known = job.model, job.device, job.facts, job.state, own_optimizer, profiled
+        return PlanSituation(*known, *traits, job.world, self._limit or 0)
 
     def allowed_options(self, strategy: Strategy, level: str, profiled: ProfiledStep | None) -> list[Strategy]:
         """Raises `Unsuitable` if there is none."""
@@ -98,7 +101,8 @@ class SearchSpace:
         options = [o for o in offered if self._constraints.allows(o, level, required=self.is_required(strategy))]
         if not options:
             raise Unsuitable(strategy.name, f"it needs fidelity={offered[0].fidelity!r} ({offered[0].describe()})")
-        return options
+        # Each form of tiling takes a profile, so only those that save the most get one.
+        return [o for o in options if o.fidelity == options[0].fidelity] if strategy.splits_modules else options
 
     def forget_options(self) -> None:
         self._options.clear()
@@ -147,6 +151,21 @@ class SearchSpace:
         self.revision += 1
         return True
 
+    def offer_tiling(self, beside: Choice) -> bool:
+        """Returns whether that offers anything new."""
+        optional = (s for s in self.strategies.values() if s.splits_modules and not self.is_required(s))
+        if self.tiled_on is not None or not any(self.sound((*beside, strategy)) for strategy in optional):
+            return False
+        self.tiled_on = frozenset(s.name for s in beside if s.profiled and not s.for_speed)
+        self.revision += 1
+        return True
+
+    def _is_worth_tiling(self, variant: Choice) -> bool:
+        others = {s.name for s in variant if not (s.splits_modules or s.for_speed)}
+        if not any(s.splits_modules and not self.is_required(s) for s in variant):
+            return True
+        return others == {name for name in self.tiled_on or () if {name} not in self._broken}
+
     def _last_resorts(self) -> Choice:
         """The first that has an effect, in its leanest form."""
         found = (s for s in self.strategies.values() if s.fetches_weights and self.sound((s,)))
@@ -158,6 +177,7 @@ class SearchSpace:
         rates, axes, names = rates_of(self._job.device), self._axes(level, None), list(self.strategies)
         options = [[*(() if axis.required else [None]), *axis.options] for axis in axes]
         choices = [tuple(option for option in choice if option) for choice in itertools.product(*options)]
+        choices = list(filter(self._is_worth_tiling, choices))
         for name in self.added:
             if not any(option.name == name for axis in axes for option in axis.options):
                 raise Unsuitable(name, getattr(self.strategies[name], "noop_reason", "") or self.reasons.get(name, ""))
@@ -201,7 +221,8 @@ class SearchSpace:
             held_back = (
                 name not in self.added
                 if strategy.for_speed
-                else strategy.is_last_resort and not self.offers_last_resorts
+                else (strategy.is_last_resort and not self.offers_last_resorts)
+                or (strategy.splits_modules and self.tiled_on is None)
             )
             if not required and (held_back or not self._constraints.allows(strategy, level, required=False)):
                 continue
@@ -230,6 +251,7 @@ class SearchSpace:
     def measure_all(self, level: str, *, on_host: bool = False) -> None:
         """With `on_host`, only a few of the leanest variants, and on the CPU if they do not fit the GPU."""
         revision, variants = self.revision, self.variants(level)
+        variants = [v for v in variants if not (on_host and any(s.splits_modules and s.is_side_option for s in v))]
         for variant in sorted(variants, key=len, reverse=True)[:_HOST_PROFILES] if on_host else variants:
             if self.revision == revision and self.measure(variant).profiled is None and on_host:
                 self.measure(variant, on_host=True)
@@ -258,6 +280,8 @@ class SearchSpace:
 
     def _profiled(self, variant: Choice, aids: Choice, on_host: bool) -> Measured:
         entry, limit = Measured(variant, aids=aids), None if on_host else self._limit
+        if not on_host and (leaner := next((e for e in self.measured.values() if _rules_out(e, variant)), None)):
+            return Measured(variant, error=leaner.error, aids=leaner.aids)
         try:
             entry.profiled = profile(self._job, (*variant, *aids), self._batch, limit, on_host=on_host)
         except Exception as error:
@@ -294,6 +318,13 @@ class SearchSpace:
 
 def compute_dtype_of(choice: Choice) -> torch.dtype | None:
     return next(filter(None, (strategy.compute_dtype() for strategy in choice)), None)
+
+
+def _rules_out(entry: Measured, variant: Choice) -> bool:
+    """Whether a leaner variant has lacked room even with its weights streamed, which takes seconds to find out."""
+    savers = {repr(strategy) for strategy in variant if not strategy.compute_dtype()}
+    is_leaner = any(s.downcasts_weights for s in entry.strategies) and savers <= set(map(repr, entry.strategies))
+    return bool(entry.aids) and entry.lacked_room and is_leaner
 
 
 def _derived(variant: Choice, source: Measured) -> Measured:

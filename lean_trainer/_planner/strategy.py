@@ -43,6 +43,8 @@ class PlanSituation(Situation):
     #: Whether several optimizers take turns.
     has_phases: bool = False
     world: World = field(default_factory=World)
+    #: The bytes that the plan must fit, or 0 where the leanest plan is sought.
+    room: int = 0
 
     @property
     def profiled(self) -> ProfiledStep:
@@ -71,6 +73,7 @@ class PlannerDefaults:
     needs_static_graph = False  #: It needs the same backward pass in every step.
     downcasts_weights = False  #: It stores the weights in the dtype that it computes in.
     is_last_resort = False  #: It is searched only when nothing fits without it.
+    splits_modules = False  #: It is searched after the last resorts too, and only on top of the leanest profile.
     fetches_weights = False  #: It streams weights, so even the profile may need it in order to fit.
     sets_placement = False  #: It decides the device or dtype of weights or state, and so is slow to change.
     training_only = False  #: It does nothing for inference.

@@ -94,10 +94,10 @@ class Forward:
             self.differentiated, job.differentiate = False, self._differentiate
             contexts.callback(setattr, job, "differentiate", None)
             job.state.auxiliary.watch(contexts)
-            for context in setup.forward_contexts:
-                contexts.enter_context(context())
             if setup.holders:
                 contexts.enter_context(holding(setup.holders))
+            for context in setup.forward_contexts:
+                contexts.enter_context(context())
             records = self.records or (weighting is not None and weighting.needs_scalars)
             scalars = contexts.enter_context(Scalars()) if records else None
             loss = self._compute(batch) if self._compute else Loss.read(job.loss_fn(batch))

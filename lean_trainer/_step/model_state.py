@@ -39,6 +39,13 @@ class ModelState:
         modules = StateTracker(lambda: dict(zip(("model", "loss"), self.roots, strict=False)), self.written)
         self.reachable = StateTracker(loop.entry_points, self.written, modules)
 
+    def models(self) -> list[nn.Module]:
+        """The model, and the frozen ones beside it."""
+        return [self.model]
+
+    def named_modules(self) -> dict[str, nn.Module]:
+        return dict(self.model.named_modules())
+
     @contextmanager
     def eval_mode(self) -> Iterator[None]:
         roots = [*self.roots, *self.auxiliary.candidates().values()]

@@ -81,6 +81,8 @@ class StepSetup(Setup):
     step_contexts: list[Callable[[], AbstractContextManager[Any]]] = field(default_factory=list)
     #: Each may take over a tensor that is saved for backward.
     holders: list[Holder] = field(default_factory=list)
+    #: The modules that run in tiles from their inputs to their outputs. No other strategy can work inside one.
+    tiled_blocks: set[nn.Module] = field(default_factory=set)
     compiler: CompiledBlocks | None = None
     replacement: Replacement | None = None
 

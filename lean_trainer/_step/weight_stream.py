@@ -6,7 +6,6 @@ its place, wherever in the model the call is, and the copy's gradient flows to t
 
 import functools
 import math
-import operator
 import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -19,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from lean_trainer._core import _torch
 from lean_trainer._core.errors import KeepWhole, Unsuitable
-from lean_trainer._core.guards import fetching_weights, named_arguments, written_tensors
+from lean_trainer._core.guards import fetching_weights, named_arguments, works_in_place, written_tensors
 from lean_trainer._core.memory import link
 from lean_trainer._core.memory.host import pinned_like
 from lean_trainer._core.memory.storages import storage_ids, tensors_in
@@ -205,7 +204,7 @@ class WeightStream(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if (_is_in_place(func) or "out" in kwargs or kwargs.get("inplace")) and not self._for_hook:
+        if (works_in_place(func) or "out" in kwargs or kwargs.get("inplace")) and not self._for_hook:
             for tensor in tensors_in(kwargs.get("out", args[:1])):  # It may be a view of a copy, or its `.data`.
                 self._refuse_write(tensor if tensor in self._names else self._owner(tensor))
         if _PLAIN.issuperset(map(type, args)) and _PLAIN.issuperset(map(type, kwargs.values())):
@@ -310,13 +309,6 @@ class WeightStream(TorchFunctionMode):
     def _drop_prefetched(self) -> None:
         while self._prefetched:
             self.source.wait(self._prefetched.pop()[2])
-
-
-@functools.lru_cache(maxsize=4096)
-def _is_in_place(func: Callable[..., Any]) -> bool:
-    name = getattr(func, "__name__", "")
-    augmented = name.startswith("__i") and hasattr(operator, name) and name not in ("__index__", "__invert__")
-    return augmented or name == "__setitem__" or (name.endswith("_") and name[-2] != "_" and not needs_no_value(func))
 
 
 def reads_values(op: Any) -> bool:

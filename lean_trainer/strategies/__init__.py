@@ -19,6 +19,7 @@ from lean_trainer.strategies.optimizer_memory import (
     StepInBackward,
 )
 from lean_trainer.strategies.precision import Autocast, Half
+from lean_trainer.strategies.tiling import Tiling
 
 __all__ = [
     "DDP",
@@ -43,6 +44,7 @@ __all__ = [
     "StatelessOptimizer",
     "StepInBackward",
     "Strategy",
+    "Tiling",
     "register",
 ]
 
@@ -65,3 +67,4 @@ register(StatelessOptimizer)
 register(ShardWeights)
 register(State8Bit)
 register(StepInBackward)
+register(Tiling)

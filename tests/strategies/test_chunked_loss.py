@@ -66,15 +66,15 @@ CHUNKED = {
     "capped and biased": lambda z, y: flat_loss(3 * (z / 3).tanh() + torch.linspace(0, 1, 512), y),
     "log_softmax and nll": lambda z, y: F.nll_loss(F.log_softmax(z, dim=-1).flatten(0, 1), y.flatten()),
     "with accuracy": lambda z, y: {"loss": flat_loss(z, y), "accuracy": (z.argmax(-1) == y).float().mean()},
-}
-WHOLE = {
     "z-loss": lambda z, y: flat_loss(z, y) + 0.1 * z.logsumexp(-1).square().mean(),
-    "copied and then changed": copied_and_then_changed,
-    "in place": changed_in_place,
-    "custom function": lambda z, y: flat_loss(Doubled.apply(z), y),
     "soft targets": lambda z, y: F.cross_entropy(z.flatten(0, 1), torch.full((y.numel(), 512), 1 / 512)),
     "part of the classes": lambda z, y: flat_loss(z[..., :100], y % 100),
     "a metric first": lambda z, y: {"top": z.detach().max(), "loss": flat_loss(z, y)},
+}
+WHOLE = {
+    "copied and then changed": copied_and_then_changed,
+    "in place": changed_in_place,
+    "custom function": lambda z, y: flat_loss(Doubled.apply(z), y),
 }
 
 

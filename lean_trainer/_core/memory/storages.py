@@ -13,6 +13,14 @@ ALIGNMENT = 512
 _SEQUENCES, _CONTAINERS = (list, tuple), (list, tuple, dict)
 
 
+class Deferred(Tensor):
+    """A tensor that is computed only when its values are needed, and has no memory of its own."""
+
+    def held(self) -> Tensor | None:
+        """What has been made for it so far."""
+        raise NotImplementedError
+
+
 def tensors_in(value: Any) -> Iterator[Tensor]:
     """The tensors in nested lists, tuples and dicts."""
     if isinstance(value, Tensor):
@@ -34,12 +42,14 @@ def is_ordinary(tensor: Tensor) -> bool:
 
 def storages_of(tensor: Tensor) -> list[torch.UntypedStorage]:
     if type(tensor) is not Tensor and type(tensor) is not torch.nn.Parameter:
+        if isinstance(tensor, Deferred):
+            return [storage for held in tensors_in(tensor.held()) for storage in storages_of(held)]
         if torch.nn.parameter.is_lazy(tensor):
             return []
         if hasattr(tensor, "__tensor_flatten__"):
             inner = tensors_in([getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]])
             return [storage for part in inner for storage in storages_of(part)]
-        with _torch.as_plain_tensors():  # Asking must not make a lazy tensor compute itself.
+        with _torch.as_plain_tensors():
             return [tensor.untyped_storage()] if tensor.layout is torch.strided else []
     if tensor.layout is torch.sparse_coo:
         return [part.untyped_storage() for part in _torch.sparse_parts(tensor)]

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from lean_trainer._core import _torch
-from lean_trainer._core.guards import known_row_wise, named_arguments, written_tensors
+from lean_trainer._core.guards import RowObserver, known_row_wise, named_arguments, written_tensors
 from lean_trainer._core.memory.storages import new_storages, storage_ids, tensors_in
 
 _HOST_READ = "item"
@@ -43,7 +43,7 @@ class Flow:
     bound: float = 0
 
 
-class FlowRecorder(_torch.TorchDispatchMode):
+class FlowRecorder(RowObserver):
     def __init__(self, batch: list[Tensor]) -> None:
         super().__init__()
         self.flows: list[Flow] = []
@@ -56,6 +56,13 @@ class FlowRecorder(_torch.TorchDispatchMode):
 
     def is_from_batch(self, tensor: Tensor) -> bool:
         return not self._writer.keys().isdisjoint(storage_ids(tensor))
+
+    def stand_in(self, original: Tensor, other: Tensor) -> None:
+        for table in (self._writer, self._selected):
+            known = [table[key] for key in storage_ids(original) if key in table]
+            for key in storage_ids(other):
+                table.pop(key, None)
+                table.update(dict.fromkeys([key] * len(known), *known[:1]))
 
     def selected_length(self, tensor: Tensor) -> int | None:
         return next((self._selected[key] for key in storage_ids(tensor) if key in self._selected), None)

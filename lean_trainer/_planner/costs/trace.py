@@ -6,7 +6,7 @@ it does with `.item()` or with branches on data.
 """
 
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -18,8 +18,8 @@ from torch.utils.flop_counter import flop_registry
 
 from lean_trainer._core import _torch, trees
 from lean_trainer._core.errors import DoubleBackward
-from lean_trainer._core.guards import fetching_weights
-from lean_trainer._core.memory.storages import new_storages, storage_ids, storages_of, tensors_in
+from lean_trainer._core.guards import fetching_weights, repetition
+from lean_trainer._core.memory.storages import Deferred, new_storages, storage_ids, storages_of, tensors_in
 from lean_trainer._core.patching import Switch, can_patch, patched
 from lean_trainer._core.tensors import SIXTEEN_BITS
 from lean_trainer._optim.gradients import on_gradient
@@ -90,8 +90,10 @@ class Call:
     inputs: list[int]
     end: int = NEVER
     children: list["Call"] = field(default_factory=list)
-    #: Whether it returned a stand-in for a tensor, whose work is done outside the call.
+    #: Whether it took or returned a lazy tensor, whose work is done elsewhere.
     lazy: bool = False
+    #: Whether it runs in tiles. The calls inside it are then not recorded.
+    tiled: bool = False
     #: Whether it returned one number with a gradient, such as a loss.
     scalar: bool = False
 
@@ -145,13 +147,14 @@ class Tracer(_torch.TorchDispatchMode):
         self._live: dict[int, tuple[int, Any]] = {}
         self._copied: dict[int, Source] = {}
         self._stack = [self.trace.root]
+        self._tiled: Container[nn.Module] = ()
 
     @property
     def now(self) -> int:
         return len(self.trace.ops)
 
-    def record(self, forward: Callable[[], Tensor], *, hooks: bool = True) -> Trace:
-        self.trace.hooked = hooks
+    def record(self, forward: Callable[[], Tensor], tiled: Container[nn.Module], *, hooks: bool = True) -> Trace:
+        self.trace.hooked, self._tiled = hooks, tiled
         with ExitStack() as stack:
             for name, module in self._model.named_modules():
                 if can_patch(module):
@@ -179,7 +182,7 @@ class Tracer(_torch.TorchDispatchMode):
             for _, storage in new_storages(op, (args, kwargs), result):
                 self._allocate(storage, Allocation(0, False, self.now, source=Source("weight")))
             return result
-        work = Op(launches=1)
+        work = Op(launches=repetition.times)
         if op.is_view and op is not torch.ops.aten.lift_fresh.default:
             self.trace.ops.append(work)
             return result
@@ -198,7 +201,7 @@ class Tracer(_torch.TorchDispatchMode):
             self._touch(tensor, work)
         if work.heavy:
             self.trace.cudnn_attention |= "cudnn_attention" in _torch.op_name(op)
-            work.flops, work.dtype = flops_of(op, args, kwargs, result), inputs[0].dtype
+            work.flops, work.dtype = repetition.times * flops_of(op, args, kwargs, result), inputs[0].dtype
         self.trace.ops.append(work)
         return result
 
@@ -246,7 +249,7 @@ class Tracer(_torch.TorchDispatchMode):
     def _touch(self, tensor: Tensor, work: Op) -> None:
         for storage in storages_of(tensor):
             key = _torch.storage_id(storage)
-            size = min(tensor.numel() * tensor.element_size(), storage.nbytes())
+            size = int(repetition.times * min(tensor.numel() * tensor.element_size(), storage.nbytes()))
             if key in self._live:
                 allocation = self.trace.allocations[self._live[key][0]]
                 scales = allocation.scales
@@ -273,12 +276,15 @@ class Tracer(_torch.TorchDispatchMode):
         if self.now > self.trace.backward_start:
             self.trace.rerun.add(name)
             return forward(*args, **kwargs)
-        call = Call(name, module, self._tick(), self._indices((args, kwargs)))
+        if self._stack[-1].tiled:
+            return forward(*args, **kwargs)
+        call = Call(name, module, self._tick(), self._indices((args, kwargs)), tiled=module in self._tiled)
+        call.lazy = _holds_lazy((args, kwargs))
         self._stack[-1].children.append(call)
         self._stack.append(call)
         try:
             output = forward(*args, **kwargs)
-            call.lazy, call.scalar = hasattr(output, "deferred"), _holds_scalar(output)
+            call.lazy, call.scalar = call.lazy or _holds_lazy(output), _holds_scalar(output)
             return output
         finally:
             self._stack.pop()
@@ -315,6 +321,10 @@ class Tracer(_torch.TorchDispatchMode):
         for index in self._indices(parameter.grad):
             self.trace.allocations[index].gradient = True
         parameter.grad = None
+
+
+def _holds_lazy(value: Any) -> bool:
+    return any(isinstance(tensor, Deferred) for _, tensor in trees.tensors(value))
 
 
 def _holds_scalar(output: Any) -> bool:

@@ -1,4 +1,4 @@
-"""A linear layer and cross-entropy in one, computed for a few tokens at a time, with Triton or in plain torch."""
+"""A linear layer and cross-entropy in one, computed for a few tokens at a time by a Triton kernel."""
 
 from functools import cache
 from math import ceil
@@ -11,13 +11,16 @@ from torch import Tensor
 from lean_trainer._core import kernels
 from lean_trainer._core.errors import Unsuitable
 from lean_trainer._core.guards import known_row_wise
+from lean_trainer._step.lazy.cuts import reshapes
+from lean_trainer._step.lazy.graph import Operation, Value, has_changed, upstream
+from lean_trainer._step.lazy.primitives import add_product
+from lean_trainer._step.lazy.program import ALIGNMENT
+from lean_trainer._step.lazy.rules import SELECTIONS
 
 NAME = "chunked_loss"
-#: Matrix kernels are several times slower on sizes that are not aligned, such as GPT-2's 50,257 classes.
-_ALIGNMENT = 64
 
 
-def chunks(tokens: int, weight: Tensor, *, fused: bool = False) -> list[slice]:
+def chunk_size(tokens: int, weight: Tensor, *, fused: bool = False) -> int:
     """A chunk's logits are a few times the size of all hidden states, which keeps the matrix products efficient.
 
     Fused chunks are larger, or adding to the weight's gradient would take longer than computing it.
@@ -25,8 +28,7 @@ def chunks(tokens: int, weight: Tensor, *, fused: bool = False) -> list[slice]:
     classes, width = weight.shape
     ratio, fewest, most, multiple = (7, 4, 32, 4) if fused else (2, 8, 64, 1)
     size = ceil(tokens / min(max(classes // (ratio * width), fewest), most))
-    size += -size % (_ALIGNMENT if size > _ALIGNMENT else multiple)
-    return [slice(start, start + size) for start in range(0, tokens, size)]
+    return max(1, size + -size % (ALIGNMENT if size > ALIGNMENT else multiple))
 
 
 class _ChunkedLinear:
@@ -52,65 +54,81 @@ class _ChunkedLinear:
         grad_hidden, grad_weight, grad_bias = self.grads
         if grad_hidden is not None:
             torch.mm(grad_logits, self._weight, out=grad_hidden[rows])
-        if grad_weight is not None and grad_weight.dtype is grad_logits.dtype:
-            torch.addmm(grad_weight, grad_logits.T, self._inputs, out=grad_weight)
-        elif grad_weight is not None:
-            grad_weight += grad_logits.T @ self._inputs
+        if grad_weight is not None:
+            add_product(grad_weight, grad_logits.T, self._inputs)
         if grad_bias is not None:
             grad_bias += grad_logits.sum(dim=0)
 
 
-class ChunkedCrossEntropy(torch.autograd.Function):
-    """Returns each token's loss, which is `losses(logits, target)`. Backward computes each chunk's logits again."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, dtype: torch.dtype, losses: Any
-    ) -> Tensor:
-        ctx.save_for_backward(hidden, weight, bias, target)
-        ctx.dtype, ctx.losses = dtype, losses
-        linear = _ChunkedLinear(hidden, weight, bias, dtype, needs=(False, False, False))
-        with torch.autocast(hidden.device.type, enabled=False), known_row_wise.set():
-            return torch.cat([losses(linear.forward(rows), target[rows]) for rows in chunks(len(hidden), weight)])
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, target = ctx.saved_tensors
-        linear = _ChunkedLinear(hidden, weight, bias, ctx.dtype, ctx.needs_input_grad)
-        with torch.autocast(hidden.device.type, enabled=False):
-            for rows in chunks(len(hidden), weight):
-                logits = linear.forward(rows).requires_grad_()
-                with torch.enable_grad():
-                    losses = ctx.losses(logits, target[rows])
-                (grad_logits,) = torch.autograd.grad(losses, logits, grad[rows])
-                del logits, losses
-                linear.backward(rows, grad_logits)
-                del grad_logits
-        return *linear.grads, None, None, None
-
-
-def fused_loss(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, dtype: torch.dtype, options: dict[str, Any]
-) -> tuple[Tensor, Tensor] | None:
+def fused_loss(logits: Value, target: Tensor, options: dict[str, Any]) -> tuple[Tensor, Tensor] | None:
     """The sum of the tokens' losses and of their weights, or None if the kernel does not apply.
 
     fp16 is left out because its gradients need the loss scale, which is not known yet.
     """
+    if not kernels.usable(logits.device) or target.shape != (logits.shape[0], *logits.shape[2:]):
+        return None
+    if (found := _head_behind(logits)) is None:
+        return None
+    head, rearrangements = found
+    (_, weight, *rest), dtype = head.inputs, head.named["dtype"]
     classes, smoothing = options["weight"], options.get("label_smoothing", 0.0)
     suits = dtype in (torch.bfloat16, torch.float32) and target.dtype is torch.int64
     plain_classes = classes is None or not (smoothing or classes.requires_grad)
-    if not (suits and plain_classes and kernels.usable(hidden.device) and _works(hidden.device, dtype, len(weight))):
+    if not (suits and plain_classes and _works(logits.device, dtype, weight.shape[0])):
         return None
+    hidden, target = _tokens(head, rearrangements), target.reshape(-1)
     counted = target != options["ignore_index"]
-    classes = torch.ones(len(weight), dtype=torch.float32, device=hidden.device) if classes is None else classes.float()
+    classes = (
+        torch.ones(weight.shape[0], dtype=torch.float32, device=hidden.device) if classes is None else classes.float()
+    )
     weights = classes.gather(0, target * counted) * counted  # This also refuses a target that is out of range.
-    losses = _FusedCrossEntropy.apply(hidden, weight, bias, target.contiguous(), weights, dtype, smoothing)
+    bias = rest[0].real if rest else None
+    losses = _FusedCrossEntropy.apply(hidden, weight.real, bias, target.contiguous(), weights, dtype, smoothing)
     return losses.sum(), weights.sum()
 
 
+def _head_behind(logits: Value) -> tuple[Operation, list[Value]] | None:
+    """The head's call and the views and selections since, unless anything else but a cast has touched the logits."""
+    value, classes, rearrangements = logits, 1, list[Value]()
+    if not (logits.requires_grad and torch.is_grad_enabled()) or has_changed(upstream([logits])):
+        return None
+    while (operation := value.operation) and operation.name != "linear":
+        source = operation.inputs[0]
+        if reshapes(operation, value.shape):
+            if classes != len(value.shape) - 1 or source.shape[-1] != value.shape[-1]:
+                if source.shape != value.shape:
+                    return None
+            else:
+                rearrangements.append(value)
+                classes = len(source.shape) - 1
+        elif operation.name in SELECTIONS and (dims := operation.dims(value.shape)) and classes in dims[0]:
+            rearrangements.append(value)
+            classes = dims[0].index(classes)
+        elif operation.name not in ("_to_copy", "clone") or value.dtype not in (torch.float32, source.dtype):
+            return None
+        value = source
+    if operation is None or classes != len(value.shape) - 1 or (seed := operation.inputs[0].operation) is None:
+        return None
+    return (operation, rearrangements[::-1]) if seed.name == "seed" else None
+
+
+def _tokens(head: Operation, rearrangements: list[Value]) -> Tensor:
+    """The head's input, with a row for each row of the logits."""
+    seed = head.inputs[0].base
+    assert seed is not None
+    hidden = seed.real
+    for value in rearrangements:
+        assert value.operation is not None
+        if reshapes(value.operation, value.shape):
+            hidden = hidden.reshape(*value.shape[:-1], hidden.shape[-1])
+        else:
+            hidden = value.operation(hidden, *(index.real for index in value.operation.inputs[1:]))
+    return hidden.movedim(1, -1).flatten(0, -2)
+
+
 def _padding(classes: int) -> int:
-    return 0 if classes % 8 == 0 else -classes % _ALIGNMENT
+    """Such as for GPT-2's 50,257 classes."""
+    return 0 if classes % 8 == 0 else -classes % ALIGNMENT
 
 
 @cache
@@ -148,7 +166,8 @@ class _FusedCrossEntropy(torch.autograd.Function):
         linear = _ChunkedLinear(hidden, weight, bias, dtype, ctx.needs_input_grad, _padding(classes))
         with torch.autocast(hidden.device.type, enabled=False), known_row_wise.set():
             losses = weights.clone()
-            for rows in chunks(len(hidden), weight, fused=True):
+            size = chunk_size(len(hidden), weight, fused=True)
+            for rows in (slice(start, start + size) for start in range(0, len(hidden), size)):
                 logits = linear.forward(rows)
                 cross_entropy(logits, target[rows], weights[rows], losses[rows], classes, smoothing)
                 linear.backward(rows, logits)  # The kernel has turned them into their gradient.
