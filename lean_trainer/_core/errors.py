@@ -44,9 +44,9 @@ class GraphChanged(Exception):
 class UntrackedModule(BaseException):
     """The loss calls a module that is not the model's, and the plan has not counted it."""
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: Any, name: str, *, frozen: bool) -> None:
         super().__init__("the loss calls another module")
-        self.module = module
+        self.module, self.name, self.frozen = module, name, frozen
 
 
 class KeepWhole(BaseException):

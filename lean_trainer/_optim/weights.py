@@ -93,6 +93,9 @@ class Weights:
         self.came_on_meta = False
         #: The tensors that have had their values from rank 0 in this run.
         self.broadcast: set[Tensor] = set()
+        #: Frozen models beside the roots, and those of their weights that require a gradient but are never given one.
+        self.companions: list[nn.Module] = []
+        self.unfrozen_companions: set[Tensor] = set()
         self._roots = roots
         self._outside: list[Tensor] = []
         self._arrived: dict[Tensor, tuple[torch.dtype, torch.device]] = {}
@@ -101,10 +104,37 @@ class Weights:
         self._ever_compensated: set[Tensor] = set()
 
     def modules(self) -> Iterator[nn.Module]:
-        return iter(dict.fromkeys(module for root in self._roots for module in root.modules()))
+        return iter(dict.fromkeys(module for root in (*self._roots, *self.companions) for module in root.modules()))
 
     def parameters(self) -> list[Tensor]:
-        return list(dict.fromkeys([*(p for root in self._roots for p in root.parameters()), *self._outside]))
+        roots = (*self._roots, *self.companions)
+        return list(dict.fromkeys([*(p for root in roots for p in root.parameters()), *self._outside]))
+
+    def trains(self, parameter: Tensor) -> bool:
+        return parameter.requires_grad and parameter not in self.unfrozen_companions
+
+    def add_companion(self, module: nn.Module) -> None:
+        self.unfrozen_companions |= {p for p in module.parameters() if p.requires_grad}.difference(self.parameters())
+        self.companions.append(module)
+
+    def release_companions(self) -> None:
+        """Each of their own tensors gets its dtype back, where it came from."""
+        if not self.companions:
+            return
+        modules, parameters = list(self.modules()), self.parameters()
+        self.reveal()
+        self.companions, self.unfrozen_companions = [], set()
+        kept_modules, kept = set(self.modules()), set(self.parameters())
+        modules, parameters = [m for m in modules if m not in kept_modules], [p for p in parameters if p not in kept]
+        for parameter in parameters:
+            self.offloaded.pop(parameter, None)
+            self._placeholders.pop(parameter, None)
+        home = next((self._arrived[p][1] for p in parameters if p in self._arrived), None)
+        if home is not None:
+            self._restore(modules, parameters, None, home)
+        for tensor in (*parameters, *(buffer for module in modules for buffer in module.buffers(recurse=False))):
+            self._arrived.pop(tensor, None)
+            self.masters.pop(tensor, None)
 
     def others(self) -> list[Tensor]:
         found = (t for m in self.modules() for t in (*m.buffers(recurse=False), *_loose_tensors(m)))
@@ -134,7 +164,7 @@ class Weights:
     def working_dtypes(self, downcast: _Dtypes, *, upcast_frozen: bool) -> dict[Tensor, torch.dtype]:
         """Each parameter's dtype in a step: fp32 if it trains, unless a strategy downcasts it."""
         arrived = {p: self.arrived_dtype(p) for p in self.parameters()}
-        upcast = {p for p in arrived if p.requires_grad or (upcast_frozen and type(p) is nn.Parameter)}
+        upcast = {p for p in arrived if self.trains(p) or (upcast_frozen and type(p) is nn.Parameter)}
         return {p: downcast.get(p, full_dtype(dtype) if p in upcast else dtype) for p, dtype in arrived.items()}
 
     def stored(self, tensor: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -244,9 +274,16 @@ class Weights:
     def hand_back(self, device: torch.device | None) -> None:
         """Restores the dtypes, on `device` or else where each tensor came from."""
         self.stop_offloading()
-        modules = list(self.modules())
         home = device or next((place for _, place in self._arrived.values()), HOST)
-        for parameter in sorted(self.parameters(), key=Tensor.numel, reverse=True):
+        self._restore(list(self.modules()), self.parameters(), device, home)
+        self.masters = {p: master for p, master in self.masters.items() if master.is_floating_point() or master.any()}
+        self._versions = {parameter: _torch.version(parameter) for parameter in self.masters}
+        self._arrived.clear()
+
+    def _restore(
+        self, modules: list[nn.Module], parameters: list[Tensor], device: torch.device | None, home: torch.device
+    ) -> None:
+        for parameter in sorted(parameters, key=Tensor.numel, reverse=True):
             dtype, place = self._arrived.get(parameter, (parameter.dtype, parameter.device))
             if parameter.dtype is dtype:
                 self._move(parameter, _Target(device or place))
@@ -254,8 +291,6 @@ class Weights:
                 self._convert(parameter, dtype, _Target(device or place))
             else:
                 self._round(parameter, dtype, device or place)
-        self.masters = {p: master for p, master in self.masters.items() if master.is_floating_point() or master.any()}
-        self._versions = {parameter: _torch.version(parameter) for parameter in self.masters}
         _move_quantized(modules, home)
         for module in modules:
             # A buffer that a forward pass replaced is not the one that arrived.
@@ -264,7 +299,6 @@ class Weights:
                 guess = own[0] if own and own[0] in SIXTEEN_BITS and buffer.dtype is torch.float32 else buffer.dtype
                 dtype, place = self._arrived.get(buffer, (guess, home))
                 _assign(buffer, buffer.to(device or place, dtype))
-        self._arrived.clear()
         _flatten_recurrent(modules)
 
     def stop_offloading(self) -> None:
@@ -299,8 +333,8 @@ class Weights:
             was_compensated = downcast and parameter in self._ever_compensated
             compensated = had is torch.int8 or (was_compensated and _fits_24_bits(parameter))
         # A weight that does not train keeps every bit. One that does is updated through its master bits.
-        wanted = master_dtype(dtype, compensated=compensated and parameter.requires_grad)
-        if parameter.dtype is dtype and (had is wanted or not (downcast and parameter.requires_grad)):
+        wanted = master_dtype(dtype, compensated=compensated and self.trains(parameter))
+        if parameter.dtype is dtype and (had is wanted or not (downcast and self.trains(parameter))):
             return self._move(parameter, target)
         (old, old_master), device = self.stored(parameter), target.device
         if old_master is not None and not target.offloaded and (had, old_master.device) == (dtype, device):

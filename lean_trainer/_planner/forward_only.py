@@ -203,7 +203,7 @@ class ForwardPlanner:
         job, plan = self._job, self._plan()
         assert plan is not None
         if isinstance(error, UntrackedModule):
-            job.state.auxiliary.admit(error.module, job.meter.budget)
+            job.state.auxiliary.admit(released(error), job.meter.budget)
         elif isinstance(error, DoubleBackward):
             if self.facts.double_backward and not self._drops_activations:
                 raise RuntimeError("The loss differentiates itself outside its forward pass.") from None

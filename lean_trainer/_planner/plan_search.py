@@ -293,13 +293,13 @@ class PlanSearch:
     def _prove_on(self, batch: Any, candidate: Candidate) -> int:
         rows, essentials = candidate.cost.microbatch_rows or 1, _essentials(candidate)
         everything = tuple(strategy for strategy in candidate.strategies if not strategy.for_speed)
-        try:
-            return prove_split(self.job, essentials, batch, rows, self._limit, candidate.bytes)
-        except torch.OutOfMemoryError:
-            if len(essentials) + 1 == len(everything):
-                raise
-        # The comparison needs more rows than a microbatch has, so it may need the plan's other savings.
-        return prove_split(self.job, everything, batch, rows, self._limit, candidate.bytes)
+        # The comparison needs more rows than a microbatch has, so it may need the plan's other savings, and more.
+        for strategies in (essentials, everything)[: 1 + (len(essentials) + 1 < len(everything))]:
+            try:
+                return prove_split(self.job, strategies, batch, rows, self._limit, candidate.bytes)
+            except torch.OutOfMemoryError as error:
+                released(error)
+        return prove_split(self.job, everything, batch, rows, self._limit, candidate.bytes, cramped=True)
 
 
 def _outline(candidate: Candidate) -> object:

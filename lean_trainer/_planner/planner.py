@@ -26,6 +26,7 @@ from lean_trainer._planner.constraints import Constraints, conflict, is_within, 
 from lean_trainer._planner.explain.accounting import PlanOrigin, account_for
 from lean_trainer._planner.explain.notes import notes_on
 from lean_trainer._planner.explain.prices import price_list
+from lean_trainer._planner.explain.refusal import what_takes_the_memory
 from lean_trainer._planner.plan import Plan, fidelity_of
 from lean_trainer._planner.plan_search import PlanSearch, Tried
 from lean_trainer._planner.profiling import initialise_lazy_layers
@@ -41,6 +42,8 @@ _NOTABLE = 1.03
 _UNTRIED_MARGIN = 1.06
 #: An estimate this far above a budget is not mistaken enough for the plan to fit.
 _FAR_ABOVE = 1.25
+#: A smallest budget has been tried, and so has this share of it.
+_LOWER = 0.95
 
 
 @dataclass(frozen=True)
@@ -151,7 +154,7 @@ class Planner:
             except DoubleBackward:
                 job.facts.double_backward = True
             except UntrackedModule as call:
-                job.state.auxiliary.admit(call.module, job.meter.budget)
+                job.state.auxiliary.admit(released(call), job.meter.budget)
             except StartOver:
                 continue
             except (RuntimeError, ValueError, TypeError) as error:
@@ -268,7 +271,7 @@ class Planner:
         advice = []
         if not link.is_accelerator(job.device):
             with job.meter.off_the_record():
-                minimum = self._measured_minimum(search.batches, level)
+                minimum, leanest = self._measured_minimum(search.batches, level)
         else:
             if search.leanest(level, untried=False, any_host=True) is None:  # Not even a profile fits the budget.
                 search.search_space.measure_all(level, on_host=True)
@@ -276,10 +279,12 @@ class Planner:
             if estimate is None and advice:
                 return BudgetError(f"No plan fits, whatever the budget.\n  {advice[0]}", job.meter.budget)
             minimum = estimate or 2 * job.weights.bytes_as_arrived() + job.meter.budget
+            leanest = search.leanest(level, untried=False)
         keeps_optimizer = fidelity == "auto" and (job.options.own_optimizer or job.options.own_rate) and not job.phase
         if keeps_optimizer and any(named(name).replaces_optimizer for name in reasons.keys() & registered):
             kept = 'Since you chose the optimizer or its rate, it is kept. fidelity="any" allows one with less state.'
             advice.insert(0, kept)
+        advice[:0] = what_takes_the_memory(leanest, self._constraints.excluded) if leanest else ()
         advice += [f"{name} cannot help: {reason}" for name, reason in reasons.items()]
         problem = (
             f"No plan fits the budget of {format_bytes(job.meter.budget)} at fidelity={fidelity!r}. "
@@ -288,7 +293,7 @@ class Planner:
         )
         return BudgetError("\n  ".join([problem, *advice]), minimum)
 
-    def _measured_minimum(self, batches: Sequence[Any], level: str) -> int:
+    def _measured_minimum(self, batches: Sequence[Any], level: str) -> tuple[int, Candidate | None]:
         """On the CPU the budget is no physical limit, so the answer is tried before it is given."""
         job, unlimited = self._job, self._search(batches, None)
         if (peak := unlimited.least_peak(level)) is None:
@@ -303,10 +308,20 @@ class Planner:
             # The proof of a split can take more than the step, and a search would try it again for each plan.
             must_split = whole is None or whole.bytes > _FAR_ABOVE * room
             unprovable = split and must_split and _lacks_room_for_proof(self._search(batches, room), split)
-            if not unprovable and self._search(batches, room).fastest(level, room):
+            if not unprovable and (found := self._search(batches, room).fastest(level, room)):
                 break
             budget = math.ceil(budget * (1.02 + 0.02 * misses))
-        return budget
+        else:
+            return budget, unlimited.leanest(level, untried=False)
+        # A search under a limit finds plans that one without does not, such as those with smaller tiles.
+        while (lower := int(budget * _LOWER)) > job.meter.budget and found.candidate.cost.floor_bytes() < lower:
+            room = job.meter.room_in(lower)
+            if not job.optim.updates:
+                job.weights.hand_back(None)
+            if not (leaner := self._search(batches, room).fastest(level, room)):
+                break
+            budget, found = lower, leaner
+        return budget, found.candidate
 
 
 def _candidate_for(search: PlanSearch, plan: Plan) -> Candidate | None:

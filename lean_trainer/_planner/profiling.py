@@ -151,7 +151,7 @@ def _row_counts(rows: int, whole_first: bool) -> list[int]:
 
 def _gradient_sizes(job: Job, dtypes: dict[Tensor, torch.dtype]) -> dict[Tensor, int]:
     resting = set(job.resting())
-    return {p: p.numel() * dtypes[p].itemsize for p in dtypes if p.requires_grad and p not in resting}
+    return {p: p.numel() * dtypes[p].itemsize for p in dtypes if job.weights.trains(p) and p not in resting}
 
 
 def _check_weights_fit(job: Job, setup: StepSetup, limit: int | None) -> None:
@@ -160,7 +160,7 @@ def _check_weights_fit(job: Job, setup: StepSetup, limit: int | None) -> None:
         sizes = {p: p.numel() * dtype.itemsize for p, dtype in working_dtypes(job, setup).items()}
         job.meter.collect()
         needed = job.meter.foreign_bytes() + sum(sizes[p] for p in sizes.keys() - setup.placement.offloaded_weights)
-        dense = {p for p in sizes if p.requires_grad} - set(job.optim.facts().sparse)
+        dense = set(filter(job.weights.trains, sizes)) - set(job.optim.facts().sparse)
         if needed + max((sizes[p] for p in dense), default=0) > limit:
             raise torch.OutOfMemoryError("The weights and one gradient exceed the limit.")
 

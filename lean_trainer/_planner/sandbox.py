@@ -1,12 +1,14 @@
 """Runs the user's code so that it leaves no trace."""
 
 import functools
+import os
+import tempfile
 import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -15,7 +17,7 @@ from torch import Tensor, nn
 from lean_trainer._core import _torch, trees
 from lean_trainer._core.errors import DoubleBackward, StartOver
 from lean_trainer._core.guards import IndexGuard, WriteGuard
-from lean_trainer._core.memory.storages import by_storage
+from lean_trainer._core.memory.storages import by_storage, is_ordinary, storage_ids
 from lean_trainer._core.patching import Switch
 from lean_trainer._core.state.holders import GradientHooks, refill
 from lean_trainer._core.state.reachable import Place, ReachableState, Writes, leaves_in
@@ -25,6 +27,7 @@ from lean_trainer._step.job import Job
 from lean_trainer._step.losses.terms import FEW_TERMS
 from lean_trainer._step.setup import StepSetup
 
+Error = TypeVar("Error", bound=BaseException)
 #: So many bytes of arrays are copied for each trial, the smallest first.
 _COPIED_BYTES = 32 << 20
 
@@ -170,7 +173,7 @@ def _owners(model: nn.Module) -> dict[Tensor, str]:
     return {t: name for name, m in model.named_modules() for t in (*m.parameters(False), *m.buffers(False))}
 
 
-def released(error: Exception) -> Exception:
+def released(error: Error) -> Error:
     """The error with its traceback's text, but without the tensors that its frames hold."""
     link: BaseException | None = error
     for _ in range(10):
@@ -197,3 +200,37 @@ class ActivationDropper(Switch):
             raise DoubleBackward
         with _torch.unobserved():
             return torch.zeros((), dtype=dtype, device=device).expand(shape)
+
+
+class ActivationSpiller:
+    """Keeps saved activations outside the budget: a GPU's on the host, and the host's in a temporary file."""
+
+    def __init__(self, weights: Sequence[Tensor]) -> None:
+        self._weights, self._file = storage_ids(weights), tempfile.TemporaryFile()  # noqa: SIM115
+
+    def close(self) -> None:
+        self._file.close()
+
+    def __call__(self, tensor: Tensor) -> Callable[[], Tensor] | None:
+        is_plain = type(tensor) is Tensor and is_ordinary(tensor) and not tensor.is_nested
+        if not (is_plain and tensor.is_floating_point() and tensor.numel() > FEW_TERMS):
+            return None
+        if not self._weights.isdisjoint(storage_ids(tensor)):
+            return None
+        layout = tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride()
+        with _torch.unobserved():
+            data = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+            place = self._file.seek(0, os.SEEK_END) if data.is_cpu else data.cpu()
+            if data.is_cpu:
+                self._file.write(data.numpy().data)
+        return functools.partial(self._load, place, len(data), data.device, *layout)
+
+    def _load(self, place: int | Tensor, size: int, device: torch.device, dtype: torch.dtype, *layout: Any) -> Tensor:
+        data = torch.empty(size, dtype=torch.uint8, device=device)
+        with _torch.unobserved():
+            if isinstance(place, Tensor):
+                data.copy_(place)
+            else:
+                self._file.seek(place)
+                self._file.readinto(data.numpy().data)
+            return data.new_empty(0, dtype=dtype).set_(data.untyped_storage(), *layout)

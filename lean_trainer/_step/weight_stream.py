@@ -115,15 +115,17 @@ def stream_weights(
     setup: StepSetup, stack: ExitStack, names: Mapping[Tensor, str], source: HostSource, window_for: Callable[..., int]
 ) -> None:
     """`window_for` takes the weights' sizes, and gives the number of bytes to prefetch."""
-    sizes = (p.numel() * setup.downcast.get(p, torch.float32 if p.requires_grad else p.dtype).itemsize for p in names)
+    trains = setup.state.weights.trains
+    sizes = (p.numel() * setup.downcast.get(p, torch.float32 if trains(p) else p.dtype).itemsize for p in names)
     stream = WeightStream(setup.state.weights, names, source, setup.device, window_for(sizes))
     stack.callback(stream.forget)
     setup.forward_contexts.append(lambda: stream.forward_pass(checking=setup.checking))
     setup.holders.insert(0, stream.hold)
     if setup.trial:
         setup.step_contexts.append(lambda: nullcontext() if setup.timed else stream.refusing_direct_reads())
-    owners = (m for m in setup.model.modules() if any(p in names for p in m.parameters(recurse=False)))
-    for module in filter(can_patch, dict.fromkeys([setup.model, *owners])):
+    models = setup.state.models()
+    owners = (m for root in models for m in root.modules() if any(p in names for p in m.parameters(recurse=False)))
+    for module in filter(can_patch, dict.fromkeys([*models, *owners])):
         stack.enter_context(patched(module, _streaming, stream))
 
 

@@ -122,7 +122,7 @@ class PlanExecutor:
                 if step is not None:
                     _refuse_retry(step, error)
                 if isinstance(cause, UntrackedModule):
-                    self._job.state.auxiliary.admit(cause.module, self._job.meter.budget)
+                    self._job.state.auxiliary.admit(released(cause), self._job.meter.budget)
                     cause = GraphChanged(str(cause))
                 need = self._learn(self._job.world.agree_on(cause), entry, size, retries)
                 del cause

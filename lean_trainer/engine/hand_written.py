@@ -11,7 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lean_trainer._core import _torch
 from lean_trainer._core.errors import warn
-from lean_trainer._core.memory.storages import by_storage, is_ordinary
+from lean_trainer._core.memory.storages import aliased
 from lean_trainer._core.optimizers import layers, parameters_of
 from lean_trainer._core.state.holders import parts_of
 from lean_trainer._optim import gradients
@@ -134,7 +134,8 @@ class LoopGuard:
                 )
             if not self._has_stepped:
                 self._session.prepare(loss_fn, batches)
-                self._job.state.written.aliased = set(map(id, _aliased(self._job)))
+                in_place = (p for p in self._job.weights.parameters() if p.device == self._job.device)
+                self._job.state.written.aliased = set(map(id, aliased(in_place)))
                 self._weights.track_changes()  # `state_dict` must know which frozen tensors the run has changed.
             of_others = [p for guard in _open if guard is not self for p in guard.trainable() if p.grad is None]
             result = self._session.step(loss_fn, batches)
@@ -147,11 +148,3 @@ class LoopGuard:
         if result.skipped and not result.harmless:
             warn(f"Step {self._loop.steps} made no update: {result.skip_reason}.")
         return result
-
-
-def _aliased(job: Job) -> Iterator[Tensor]:
-    """The weights whose memory other tensors share, such as those of a `state_dict()` that the loop holds."""
-    in_place = (p for p in job.weights.parameters() if is_ordinary(p) and p.device == job.device)
-    for sharing in by_storage(in_place).values():
-        if _torch.storage_users(sharing[0]) > len(sharing) + 1:  # Asking takes one.
-            yield from sharing

@@ -101,6 +101,7 @@ class Session:
                 gradients.clear(job.weights.parameters())
                 list(job.optim.arriving_state())
                 job.weights.broadcast.clear()
+                job.state.auxiliary.release()
                 sharding.gather(job, for_good=True)
                 if not job.weights.any_lazy():
                     self._hand_back(to_device=self.updates > updates)

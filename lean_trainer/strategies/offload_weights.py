@@ -71,9 +71,9 @@ def _movable(state: ModelState) -> dict[Tensor, str]:
     """cuDNN wants a recurrent layer's weights in one buffer, and a quantized layer keeps its own."""
     fixed = {
         parameter
-        for module in state.model.modules()
+        for module in state.weights.modules()
         if isinstance(module, nn.RNNBase) or is_quantized(module) or getattr(module, "sparse", None) is True
         for parameter in module.parameters(recurse=False)
     }
-    large = ((name, p) for name, p in state.model.named_parameters() if p.numel() >= _FEWEST_ELEMENTS)
+    large = ((name, p) for p, name in state.named_parameters().items() if p.numel() >= _FEWEST_ELEMENTS)
     return {p: name for name, p in large if not (p in fixed or state.written.pins(p))}

@@ -221,19 +221,20 @@ class Half(Precision):
         model, dtype = setup.model, self.dtype or native_dtype(setup.device)
         kept = set(map(model.get_submodule, self._kept(model)))
         stay_fp32 = {parameter for module in kept for parameter in module.parameters()}
-        for module in model.modules():
+        models = nn.ModuleList(setup.state.models())
+        for module in models.modules():
             if isinstance(module, _NORMS) or is_quantized(module):
                 stay_fp32.update(module.parameters(recurse=False))
             if module in kept:
                 stack.enter_context(patched_as_method(module, _in_fp32))
             elif isinstance(module, _NORMS) and can_patch(module):
                 stack.enter_context(patched_as_method(module, _in_input_dtype))
-        if can_patch(model):  # So that a hook can call the model.
-            stack.enter_context(patched(model, _with_autocast, setup.device.type, dtype))
-        for parameter in model.parameters():
+        for root in filter(can_patch, models):  # So that a hook can call it.
+            stack.enter_context(patched(root, _with_autocast, setup.device.type, dtype))
+        for parameter in models.parameters():
             castable = parameter.dtype is torch.float32 or parameter.dtype in SIXTEEN_BITS
             # A small frozen tensor may be a table of frequencies, and one that is written to has no master bits.
-            delicate = not parameter.requires_grad and (parameter.ndim < 2 or parameter.numel() < _SMALL)
+            delicate = not setup.state.weights.trains(parameter) and (parameter.ndim < 2 or parameter.numel() < _SMALL)
             if castable and not (parameter in stay_fp32 or delicate or setup.state.written.pins(parameter)):
                 setup.downcast[parameter] = dtype
 

@@ -1,5 +1,6 @@
 """Runs what keeps samples or tokens apart a tile at a time: sequence tiling in a block, and GradCache in an encoder."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from math import ceil, prod
@@ -42,6 +43,7 @@ class Tiling(BuiltInStrategy):
         self._by_block = False
         # The rest is what trials have taught.
         self._random = False
+        #: The kinds of layer at which no chain may start.
         self._avoid: frozenset[str] = frozenset()
 
     def options(self, situation: PlanSituation) -> Sequence[Strategy]:
@@ -73,9 +75,9 @@ class Tiling(BuiltInStrategy):
         text = (
             f"runs {'each block' if self._by_block else 'the model'} in tiles of up to {format_bytes(self._tile_bytes)}"
         )
-        if not self._random:
-            return text
-        return text + ("; but for random draws" if self.fidelity == "exact" else "; each tile has its own random draws")
+        if self._random:
+            text += "; but for random draws" if self.fidelity == "exact" else "; each tile has its own random draws"
+        return text + f"; leaves out {len(self._avoid)} of its kinds of layer" * bool(self._avoid)
 
     def amended_for(self, error: Exception, *, required: bool) -> Strategy | None:
         if not isinstance(error, Unsuitable) or self.is_noop:
@@ -91,8 +93,9 @@ class Tiling(BuiltInStrategy):
         tiler, modules = _Tiler(setup, self._tile_bytes, draws), setup.state.named_modules()
         setup.spares_cache = True  # A generation cache would keep every key and value whole.
         for name, module in modules.items():
-            if name not in self._avoid and can_patch(module) and _has_own_weights(module):
-                stack.enter_context(patched(module, _run_layer, tiler, name))
+            kind = f"{re.sub('[0-9]+', '*', name)}:{type(module).__name__}"  # What fails in one block fails in all.
+            if kind not in self._avoid and can_patch(module) and _has_own_weights(module):
+                stack.enter_context(patched(module, _run_layer, tiler, kind))
         if self._by_block:
             setup.tiled_blocks = {block for root in setup.state.models() for block in _blocks(root)}
             for block in setup.tiled_blocks:

@@ -68,6 +68,13 @@ def by_storage(tensors: Iterable[Tensor]) -> dict[int, list[Tensor]]:
     return found
 
 
+def aliased(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
+    """Those whose memory other tensors share, such as those of a `state_dict()` that the user's code holds."""
+    for sharing in by_storage(filter(is_ordinary, tensors)).values():
+        if _torch.storage_users(sharing[0]) > len(sharing) + 1:  # Asking takes one.
+            yield from sharing
+
+
 def new_storages(op: Any, inputs: Any, outputs: Any) -> Iterator[tuple[Tensor, torch.UntypedStorage]]:
     """The storages that an operator allocated, each with the output that holds it."""
     # `torch.tensor` fills its storage first and shows it to the dispatcher afterwards.

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lean_trainer._core import _torch
 from lean_trainer._core.errors import StartOver, warn
@@ -33,6 +33,10 @@ class Repeater:
     forgets: bool = False
 
     @cached_property
+    def _models(self) -> nn.Module:
+        return nn.ModuleList(self.job.state.models())
+
+    @cached_property
     def _plain(self) -> tuple[float, list[Tensor]]:
         return self._run()
 
@@ -45,10 +49,10 @@ class Repeater:
                 samples.extend(sample_of(output, _OUTPUT_SAMPLES))
 
         with ExitStack() as stack:
-            for decoder in decoders_of(job.model):
+            for decoder in decoders_of(self._models):
                 stack.enter_context(decoder.register_forward_hook(record))
             if not cache:
-                stack.enter_context(withhold_cache(job.model, stack).set())
+                stack.enter_context(withhold_cache(self._models, stack).set())
             stack.enter_context(sandbox(job, self.setup, [self.batch]))
             if self.forgets:
                 stack.enter_context(holding([ActivationDropper()]))
@@ -65,7 +69,7 @@ class Repeater:
 
     def spares_cache(self) -> bool:
         """Layers may share keys through the cache, and a loss may read it."""
-        if not decoders_of(self.job.model):
+        if not decoders_of(self._models):
             return False
         loss, samples = self._plain
         try:

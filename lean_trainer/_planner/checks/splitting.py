@@ -7,7 +7,7 @@ affect each other, in torch or through Python. The result and the step's writes 
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ from lean_trainer._core.state.snapshot import Rewinder, Snapshot, metric_totals
 from lean_trainer._optim.gradients import held_back, on_gradient
 from lean_trainer._planner.checks.python_numbers import CHANGES, HostReads, without_python_rows
 from lean_trainer._planner.checks.row_flow import DisableRandomness, Flow, FlowRecorder, coupling, may_clamp_a_count
-from lean_trainer._planner.sandbox import ActivationDropper, released, sandbox
+from lean_trainer._planner.sandbox import ActivationDropper, ActivationSpiller, released, sandbox
 from lean_trainer._planner.strategy import Strategy
 from lean_trainer._step.forward import Forward, applied, arranged
 from lean_trainer._step.job import Job
@@ -74,6 +74,15 @@ class SplitChecker:
 
     def _without_activations(self) -> AbstractContextManager[Any]:
         return nullcontext() if self._job.facts.double_backward else holding([ActivationDropper()])
+
+    @contextmanager
+    def spilling(self) -> Iterator[None]:
+        with closing(ActivationSpiller(self._job.weights.parameters())) as spiller:
+            self._setup.holders.append(spiller)
+            try:
+                yield
+            finally:
+                self._setup.holders.remove(spiller)
 
     def _survey(self, batch: Any, change: Callable[[Any], Any] | None = None) -> _Survey:
         """`change` alters the numbers that Python reads in the pass."""
@@ -153,7 +162,7 @@ class SplitChecker:
                 try:
                     found = self._compare(self._splitter.head(batch, count), fewest, difference)
                 except torch.OutOfMemoryError:
-                    if count == counts[-1] and fewest == 1:
+                    if count == min(counts[-1], rows) and fewest == 1:
                         raise
                     continue
                 except Unsuitable:
@@ -315,12 +324,31 @@ def learn_weighting(job: Job, strategies: Sequence[Strategy], batch: Any, limit:
         released(error)
 
 
-def prove_split(job: Job, strategies: Sequence[Strategy], batch: Any, rows: int, limit: int | None, peak: int) -> int:
-    """Returns the fewest rows that a microbatch may have. The plan's have up to `rows`, and its steps take `peak`."""
+def prove_split(
+    job: Job,
+    strategies: Sequence[Strategy],
+    batch: Any,
+    rows: int,
+    limit: int | None,
+    peak: int,
+    *,
+    cramped: bool = False,
+) -> int:
+    """Returns the fewest rows that a microbatch may have. The plan's have up to `rows`, and its steps take `peak`.
+
+    If it is `cramped`, it makes do with two rows, whose activations wait outside the budget.
+    """
     with _training_checker(job, strategies, limit) as checker:
-        checker.inspect(batch)
+        try:
+            checker.inspect(batch)
+        except torch.OutOfMemoryError as error:
+            if not cramped:
+                raise
+            released(error)
+            checker.inspect(batch, 1)
         job.facts.weighting = checker.weighting
-        fewest = checker.fewest_rows(batch, rows, checker.gradient_difference, "gradient")
+        with checker.spilling() if cramped else nullcontext():
+            fewest = checker.fewest_rows(batch, rows, checker.gradient_difference, "gradient")
         checker.check_at_size(batch, fewest, rows, lambda: job.meter.measure(min(peak, limit or peak)))
         job.facts.split_forms |= {trees.form_of(batch)}
         job.facts.split_writes |= checker.writes

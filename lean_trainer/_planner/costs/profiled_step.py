@@ -114,7 +114,7 @@ class ProfiledStep:
 
     @memoized
     def parameters_named(self, names: frozenset[str]) -> frozenset[Tensor]:
-        return frozenset(p for name, p in self.job.model.named_parameters() if name in names)
+        return frozenset(p for p, name in self.job.state.named_parameters().items() if name in names)
 
     def marked(self, regions: Sequence[Call]) -> "ProfiledStep":
         return self._with(self.profile.trace, regions=tuple(regions))

@@ -5,6 +5,8 @@ gradients are worthless, but every allocation and every operator is the real one
 it does with `.item()` or with branches on data.
 """
 
+import inspect
+import traceback
 import weakref
 from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from contextlib import ExitStack, nullcontext, suppress
@@ -21,10 +23,13 @@ from lean_trainer._core.errors import DoubleBackward
 from lean_trainer._core.guards import fetching_weights, repetition
 from lean_trainer._core.memory.storages import Deferred, new_storages, storage_ids, storages_of, tensors_in
 from lean_trainer._core.patching import Switch, can_patch, patched
+from lean_trainer._core.state.holders import origin_of
 from lean_trainer._core.tensors import SIXTEEN_BITS
 from lean_trainer._optim.gradients import on_gradient
 
 Named = Mapping[str, Tensor]
+#: A file's name, and a line's number.
+Line = tuple[str, int]
 NEVER = 1 << 60
 _CONVERT, _CLONE = torch.ops.aten._to_copy.default, torch.ops.aten.clone.default
 _READING = torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape
@@ -56,6 +61,10 @@ class Allocation:
     downcast: bool = False
     #: Whether it becomes a parameter's gradient.
     gradient: bool = False
+    shape: tuple[int, ...] = ()
+    dtype: torch.dtype | None = None
+    #: The line that made it, and the user's own line that led there if that is in a library.
+    lines: tuple[Line, ...] = ()
 
 
 @dataclass
@@ -192,7 +201,11 @@ class Tracer(_torch.TorchDispatchMode):
         from_batch = not self._from_batch.isdisjoint(storage_ids(inputs))
         for tensor, storage in new_storages(op, inputs, result):
             if storage.device == self._device:
-                self._allocate(storage, Allocation(storage.nbytes(), self._scales(tensor, from_batch), self.now))
+                made = Allocation(storage.nbytes(), self._scales(tensor, from_batch), self.now, dtype=tensor.dtype)
+                whole = not tensor.is_nested and tensor.numel() * tensor.element_size() == made.size
+                made.shape = tuple(tensor.shape) if whole else (made.size // tensor.element_size(),)
+                made.lines = _calling_lines() if self.now < self.trace.backward_start else ()
+                self._allocate(storage, made)
                 if op is _CONVERT or op is _CLONE:
                     self._note_copy(inputs[0], tensor)
         if from_batch:
@@ -321,6 +334,21 @@ class Tracer(_torch.TorchDispatchMode):
         for index in self._indices(parameter.grad):
             self.trace.allocations[index].gradient = True
         parameter.grad = None
+
+
+def _calling_lines() -> tuple[Line, ...]:
+    lines: list[Line] = []
+    for frame, number in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_code is Tracer.record.__code__:
+            break
+        module = frame.f_globals.get("__name__", "")
+        if (origin := origin_of(module)) == "user" or (
+            origin == "library" and not (lines or module.startswith("torch."))
+        ):
+            lines.append((frame.f_code.co_filename, number))
+            if origin == "user":
+                break
+    return tuple(lines)
 
 
 def _holds_lazy(value: Any) -> bool:

@@ -53,6 +53,12 @@ class PeakBreakdown:
         parts, on_host = ({part: size for part, size in sizes.items() if size} for sizes in (parts, on_host))
         return Breakdown(moment, parts, blocks, self.copies(), on_host, self._timeline(table, peak))
 
+    def held_at_peak(self) -> dict[int, float]:
+        """The bytes of each of the pass's allocations, by its index."""
+        peak = int(self._over_the_step().sum(axis=0).argmax())
+        held = self._held_at(peak) if peak < self._ticks else np.zeros(0)
+        return {int(index): float(held[index]) for index in np.flatnonzero(held > 0)}
+
     def copies(self) -> tuple[Copies, ...]:
         """At the moment when there are the most."""
         rows = [_ROW[part] for part in _COPIES.values()]

@@ -11,6 +11,7 @@ from lean_trainer._core.guards import known_row_wise, row_observer
 from lean_trainer._step.lazy.axes import Axis
 from lean_trainer._step.lazy.graph import Operation, Value, Version, has_changed, upstream
 from lean_trainer._step.lazy.program import CHANGED, Chain, run_tiled
+from lean_trainer._step.lazy.rules import HEAVY
 
 
 def compute(values: Iterable[Value], *, as_views: bool = False, changing: Container[int] = ()) -> None:
@@ -24,8 +25,13 @@ def compute(values: Iterable[Value], *, as_views: bool = False, changing: Contai
             key = value.scope, value.operation.hooks, _finest_first(value)[0].length
             groups.setdefault(key, {})[value] = None
     for group in groups.values():
-        if pending := [value for value in group if value.operation]:
-            _compute_together(pending, changing)
+        while pending := [value for value in group if value.operation]:
+            if first := _first_to_keep(pending):
+                compute([first], changing=changing)
+            elif of_real := [value for value in pending if _is_view_of_real(value)]:
+                compute(of_real)
+            else:
+                _compute_together(pending, changing)
     for view in upstream(views):
         if view.operation and view in views:
             _replay(view)
@@ -63,7 +69,7 @@ def _compute_together(values: list[Value], changing: Container[int]) -> None:
             _replay(value)
         return
     with _as_recorded(first), known_row_wise.set():
-        chain = _with_held_values(_chain(values))
+        chain = _chain(values)
         results = run_tiled(chain, scope, changing)
     scope.has_tiled = True
     for slot in chain.computed:
@@ -84,17 +90,25 @@ def _chain(values: list[Value]) -> Chain:
     raise values[0].scope.refusal("a random operator's result is needed in tiles of two shapes")
 
 
-def _with_held_values(chain: Chain) -> Chain:
-    """Adds what the user's code still holds, where that takes little memory and would take long to compute again."""
-    outputs = {slot.value: slot.axis for slot in chain.outputs if slot.axis}
-    size = sum(value.nbytes for value in outputs)
-    held = {
-        value: axis
-        for value, axis, path in chain.computed
-        if axis and not path and value.heavy and value.base is None and value.aliases.handles
-        if value not in outputs and (value.nbytes <= 2 * size or value.is_narrow())
-    }
-    return Chain(outputs | held) if held else chain
+def _first_to_keep(values: list[Value]) -> Value | None:
+    """The earliest step on the way to these values that must become a tensor of the graph, or is worth it.
+
+    One that the user's code still holds is worth it if it takes little memory, and would take long to compute again.
+    """
+    operations = {value: value.operation for value in upstream(values) if value.operation}
+    steps = {step for operation in operations.values() for step in operation.inputs}
+    size, heavy = sum(value.nbytes for value in values), set[Value]()
+    for value, operation in operations.items():
+        if operation.name in HEAVY or not heavy.isdisjoint(operation.inputs):
+            heavy.add(value)
+        is_small = value.nbytes <= 2 * size or (
+            value.is_narrow() and value.scope and 4 * value.nbytes <= value.scope.tile_bytes
+        )
+        if value in steps and (
+            value in values or (value in heavy and value.aliases.handles and not value.base and is_small)
+        ):
+            return value
+    return None
 
 
 def _replay(value: Value) -> None:

@@ -33,6 +33,8 @@ def cut(operation: Operation, results: Sequence[Value], tile_bytes: float) -> li
         for axis, option, needed in sorted(found, key=lambda each: -each[1].chain_bytes):
             if all(value in whole for value in needed):
                 result.cuts[axis] = option
+        # A single row is no axis to go on along, and is computed at once.
+        result.cuts = {axis: option for axis, option in result.cuts.items() if axis.length > 1} or result.cuts
     return list(dict.fromkeys(whole))
 
 

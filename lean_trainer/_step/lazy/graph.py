@@ -7,7 +7,7 @@ import functools
 import inspect
 import itertools
 import weakref
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from math import inf, prod
 from typing import Any, NamedTuple
@@ -17,6 +17,8 @@ from torch import Tensor
 
 from lean_trainer._core import _torch
 from lean_trainer._core.errors import Unsuitable
+from lean_trainer._core.memory.storages import storage_ids
+from lean_trainer._core.state.reachable import Writes
 from lean_trainer._step.lazy import rules
 from lean_trainer._step.lazy.axes import Axis, Shape
 
@@ -31,7 +33,7 @@ class Scope:
 
     strategy: str
     #: What a pass may write to without torch's noticing.
-    written: Container[Tensor] = ()
+    written: Writes = field(default_factory=Writes)
     tile_bytes: float = inf
     #: Whether random operators are tiled too, which changes their draws. With None, meeting one is a refusal.
     draws: bool | None = False
@@ -52,6 +54,13 @@ class Scope:
     handles: weakref.WeakSet[Handle] = field(default_factory=weakref.WeakSet)
     #: The memory of views that have been computed as copies.
     copied: list[Aliases] = field(default_factory=list)
+
+    def may_change(self, tensor: Tensor) -> bool:
+        return tensor in self.written or not self._written_storages.isdisjoint(storage_ids(tensor))
+
+    @functools.cached_property
+    def _written_storages(self) -> set[int]:
+        return storage_ids(list(self.written.values.values()))
 
     def refusal(self, reason: str, seeds: Iterable[str] = ()) -> Unsuitable:
         return Unsuitable(self.strategy, reason, modules=tuple(sorted(seeds)))
@@ -133,9 +142,9 @@ class Value:
         self.cuts: dict[Axis, Cut] = {}
         self.scope: Scope | None = None
         self.aliases = Aliases()
-        #: The names of the seeds that it comes from, and whether a heavy or a random operator lies in between.
+        #: The names of the seeds that it comes from, and whether a random operator lies in between.
         self.seeds: frozenset[str] = frozenset()
-        self.heavy = self.random = False
+        self.random = False
         #: Whether gradients have been routed past it, as a part of a chain.
         self.bypassed = False
         #: What stands for it, on the meta device, for a mode that follows the batch's rows.
@@ -150,7 +159,7 @@ class Value:
     def resolve(self, tensor: Tensor) -> None:
         self.tensor, self.version, self.requires_grad = tensor, _torch.version(tensor), tensor.requires_grad
         self.operation, self.cuts, self.aliases.real = None, {}, True
-        self.heavy = self.random = False
+        self.random = False
 
     @property
     def real(self) -> Tensor:

@@ -82,7 +82,6 @@ class Recording:
         result.requires_grad = differentiable and any(value.requires_grad for value in operation.inputs)
         result.operation, result.index, result.scope = operation, index, self.scope
         result.seeds = frozenset().union(*(value.seeds for value in chained))
-        result.heavy = operation.name in rules.HEAVY or any(value.heavy for value in chained)
         result.random = operation.draws or any(value.random for value in chained)
         if operation.is_view:
             result.aliases = operation.inputs[0].aliases

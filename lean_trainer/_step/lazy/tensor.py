@@ -29,10 +29,12 @@ _METADATA = frozenset({
 })  # fmt: skip
 #: These act on the tensor's own node in the autograd graph.
 _ON_THE_GRAPH = frozenset({"grad", "backward", "register_hook", "retain_grad"})
+#: These allow writes that leave no mark.
+_UNWATCHED = frozenset({"data", "data_ptr", "untyped_storage", "storage", "numpy", "__array__", "__dlpack__"})
 #: These show the tensor's memory, or change the object itself.
-_ON_THE_OBJECT = _ON_THE_GRAPH | {
-    "stride", "storage_offset", "data_ptr", "untyped_storage", "storage", "as_strided", "numpy", "__array__",
-    "__dlpack__", "__deepcopy__", "__reduce_ex__", "as_subclass", "requires_grad_", "detach_",
+_ON_THE_OBJECT = _ON_THE_GRAPH | _UNWATCHED | {
+    "stride", "storage_offset", "as_strided", "__deepcopy__", "__reduce_ex__", "as_subclass", "requires_grad_",
+    "detach_",
 }  # fmt: skip
 _TRANSPOSES = ("T", "mT", "H", "mH")
 _CUSTOM_FUNCTION = "its result goes to a custom autograd function"
@@ -63,7 +65,7 @@ class LazyTensor(Deferred):
                 return loss
             if (result := _recorded(func, args, kwargs)) is not None:
                 return result
-        return _called(func, name, args, kwargs)
+        return _called(func, subject, args, kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -148,7 +150,7 @@ def recording(scope: Scope) -> Iterator[Scope]:
         sorted((h.value for h in scope.handles if h.value.operation), key=lambda v: v.operation and v.operation.number)
     )
     if any(version.changed() for aliases in scope.copied for version in aliases.versions):
-        raise scope.refusal(CHANGED)
+        raise scope.refusal(CHANGED, scope.largest)
 
 
 def refuse_escapes(scope: Scope) -> None:
@@ -162,14 +164,18 @@ def _called(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     if name in _ON_THE_GRAPH and (passed := next((v for v in values if v.bypassed and v.requires_grad), None)):
         assert passed.scope is not None
         raise passed.scope.refusal("the gradient of an intermediate result is asked for", passed.seeds)
-    if writes := works_in_place(func) or "out" in kwargs or bool(kwargs.get("inplace")):
+    if name in _UNWATCHED and (copied := next((v for v in values if v.scope and v.aliases in v.scope.copied), None)):
+        assert copied.scope is not None
+        raise copied.scope.refusal(CHANGED, copied.seeds)
+    writes = works_in_place(func) or "out" in kwargs or bool(kwargs.get("inplace"))
+    if writes or name in _UNWATCHED:
         targets = kwargs.get("out", args[:1])
         compute(_values_in(targets), as_views=True)
         changing = storage_ids(targets)
         held = (handle.value for scope in {value.scope for value in values} if scope for handle in scope.handles)
         readers = [value for value in held if value.operation and _reads(value, changing)]
         compute(sorted(readers, key=lambda value: value.operation and value.operation.number), changing=changing)
-    compute(values, as_views=name in _ON_THE_OBJECT or name in ("__get__", "__set__"))
+    compute(values, as_views=name in _ON_THE_OBJECT or name == "__set__")
     result = func(*made_real(args), **made_real(kwargs))
     return args[0] if writes and args and isinstance(args[0], LazyTensor) and result is args[0].held() else result
 
@@ -241,7 +247,7 @@ def _settle(entry: Recorded, scope: Scope) -> None:
         return
     compute(entry.needs)
     for value in operation.inputs:
-        if value.tensor is not None and value.tensor in scope.written:
+        if value.tensor is not None and scope.may_change(value.tensor):
             value.resolve(value.tensor.clone())
     if operation.draws:
         with _torch.unobserved():

@@ -110,6 +110,7 @@ class StepState:
     def restore(self, difference: Difference | None) -> None:
         self.begin()
         if difference is not None:
+            self._job.state.auxiliary.release()
             self._alive = {place: get() for place, get in self._objects.items()}
             self._applied(difference, self._roots())
             for first, moved in difference.get("moved", {}).items():
@@ -121,7 +122,10 @@ class StepState:
         """Starts a traversal. `_new` numbers the objects that the run has made, in the order that they are met."""
         job, tensors = self._job, parameters_by_name(self._job) | buffers_by_name(self._job)
         self._seen, self._new = {*job.state.written.skipped, *self._unused}, dict[int, Any]()
-        self._modules, self._managed = set(map(id, job.weights.modules())), set(map(id, tensors.values()))
+        self._modules, self._managed = (
+            {id(m) for root in job.state.roots for m in root.modules()},
+            set(map(id, tensors.values())),
+        )
         for name, tensor in tensors.items():
             self._remember(tensor, f"<{name}>")
         hooks = dict(enumerate(holders.GradientHooks(job.weights.parameters()).read().values()))
@@ -253,7 +257,10 @@ class StepState:
         return {"holders": differences} if differences and not broken else None
 
     def _value(self, value: Any, place: Place) -> Difference:
-        if reveals(value, self._secrets) or (difference := step_values.stored(value, self._names)) is None:
+        if (
+            reveals(value, self._secrets)
+            or (difference := step_values.stored(self._job.weights, value, self._names)) is None
+        ):
             raise _Unstorable(place, value)
         return difference
 

@@ -23,6 +23,7 @@ from lean_trainer._core.rng import GENERATORS
 from lean_trainer._core.state.holders import ATOMS, contents_of, is_code, origin_of, refill
 from lean_trainer._core.state.reachable import ReachableState
 from lean_trainer._core.tensors import HOST
+from lean_trainer._optim import values
 from lean_trainer._optim.weights import Weights
 from lean_trainer.engine.checkpointing.changes import fingerprint
 
@@ -126,7 +127,9 @@ def digest(weights: Weights, value: Any) -> Any:
     """What differs once the value has changed."""
     if isinstance(value, Tensor):
         parts = (part for part in (value, _gradient(value)) if part is not None and _is_storable(part))
-        prints = [(part.shape, fingerprint(weights, _data(part))) for part in parts]
+        prints = [
+            (part.shape, fingerprint(weights, part if part in weights.masters else _data(part))) for part in parts
+        ]
         return _is_storable(value) and (prints, _tags(value))
     if isinstance(value, np.ndarray):
         plain = value.flags.writeable and not value.dtype.hasobject
@@ -142,11 +145,13 @@ def stamps(walk: ReachableState) -> list[Any]:
     return [*map(_torch.version, (*walk.registered, *walk.loose)), *arrays]
 
 
-def stored(value: Any, names: Names) -> Difference | None:
+def stored(weights: Weights, value: Any, names: Names) -> Difference | None:
     """None for what cannot be stored."""
     if isinstance(value, Tensor):
         grad = _gradient(value)
-        data = {"value": _data(value), "grad": None if grad is None else _data(grad), "tags": _tags(value)}
+        cast = value in weights.masters  # A plan keeps this weight of a teacher in 16 bits.
+        true = torch.cat(list(values.parts(weights, value))).view(value.shape).cpu() if cast else _data(value)
+        data = {"value": true, "grad": None if grad is None else _data(grad), "tags": _tags(value)}
         trains = value.requires_grad if isinstance(value, nn.Parameter) else None
         whole = (_is_storable(value) or value.is_sparse) and storable(data)
         facts = {"on_device": not value.is_cpu, "trains": trains, "leaf": value.is_leaf and value.requires_grad}

@@ -126,7 +126,7 @@ class Evaluator:
             raise ValueError("This rank has the model on the meta device. Predict on rank 0, or during the run.")
         with self._session.borrowed(keep_rng=keep_rng):
             initialise_lazy_layers(self._job, batch, function)
-            came_in_16_bits = any(weights.arrived_dtype(p) in SIXTEEN_BITS for p in weights.parameters())
+            came_in_16_bits = any(weights.arrived_dtype(p) in SIXTEEN_BITS for p in self._job.model.parameters())
             task = Prediction(function, upcasts=not came_in_16_bits)
             with closing(self._executor(None, task)) as executor:
                 try:
