@@ -55,6 +55,7 @@ class PlanSearch:
         #: The microbatch sizes and formats that code has been compiled for, and how many it is worth compiling for.
         self.compiled_for: set[object] = set()
         self.most_compilations = 1
+        self.may_tile = True
         self._miscompiled: set[object] = set()
         self._too_large: set[object] = set()
         self._timed: set[object] = set()
@@ -87,6 +88,8 @@ class PlanSearch:
     def offer_tiling(self, level: str, room: float) -> bool:
         """On top of the leanest variant, unless even that has no room between its steps."""
         space = self.search_space
+        if not self.may_tile or space.tiled_on is not None:
+            return False
         if leanest := self.leanest(level, untried=False):
             if leanest.cost.floor_bytes() > room:
                 return False

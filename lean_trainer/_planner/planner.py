@@ -67,6 +67,7 @@ class PlanRequest:
     thorough: bool = False
     #: Whether another search may follow. This one then lowers no fidelity, and looks for no smallest budget.
     tentative: bool = False
+    may_tile: bool = True
 
 
 class Planner:
@@ -161,8 +162,9 @@ class Planner:
                 if isinstance(error, BudgetError | NoWayAcrossRanks) or not job.upcast_frozen():
                     raise
 
-    def _search(self, batches: Sequence[Any], limit: int | None) -> PlanSearch:
+    def _search(self, batches: Sequence[Any], limit: int | None, *, may_tile: bool = True) -> PlanSearch:
         search = PlanSearch(self._job, self._constraints, batches, limit)
+        search.may_tile = may_tile
         for strategies, error in self._rejections:
             search.search_space.reject(strategies, error)
         return search
@@ -173,7 +175,7 @@ class Planner:
         self.check_constraints(traits_of(job))
         if job.facts.hidden_state and preferred and not self._is_sound(preferred):
             preferred = None
-        search = self._search(batches, job.meter.room)
+        search = self._search(batches, job.meter.room, may_tile=request.may_tile)
         if preferred and (given := self._as_given(search, preferred)):
             return given
         if leaner and leaner.bytes < job.meter.room:
@@ -181,7 +183,7 @@ class Planner:
             if tried := search.fastest(level, leaner.bytes):
                 return self._as_plan(search, tried, level, leaner.bytes, request, compiled_before)
         if leaner or preferred:  # What was learnt under other terms would mislead.
-            search = self._search(batches, job.meter.room)
+            search = self._search(batches, job.meter.room, may_tile=request.may_tile)
         for level in levels:
             tried = search.fastest(level, job.meter.room)
             while not tried and link.is_accelerator(job.device) and search.search_space.drop_speed_strategy():

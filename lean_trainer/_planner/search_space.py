@@ -154,7 +154,7 @@ class SearchSpace:
     def offer_tiling(self, beside: Choice) -> bool:
         """Returns whether that offers anything new."""
         optional = (s for s in self.strategies.values() if s.splits_modules and not self.is_required(s))
-        if self.tiled_on is not None or not any(self.sound((*beside, strategy)) for strategy in optional):
+        if not any(self.sound((*beside, strategy)) for strategy in optional):
             return False
         self.tiled_on = frozenset(s.name for s in beside if s.profiled and not s.for_speed)
         self.revision += 1

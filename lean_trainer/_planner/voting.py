@@ -32,7 +32,8 @@ class VotingPlanner(Planner):
             return self._planned(batches, request, sharded=may_shard)
         if request.preferred and _shards(request.preferred.strategies):
             return self._planned(batches, request, sharded=True)
-        replicated = self._tentative(batches, request, sharded=False) if self._is_worth_gathering() else None
+        may_gather, untiled = self._is_worth_gathering(), replace(request, may_tile=False)  # Sharding is faster.
+        replicated = self._tentative(batches, untiled, sharded=False) if may_gather else None
         # Once the optimizer has state, there is no way back from sharding it.
         if replicated and (request.preferred or not replicated.strained or job.optim.has_state()):
             return replicated
@@ -47,6 +48,10 @@ class VotingPlanner(Planner):
         except NoWayAcrossRanks:
             if job.optim.sharded:
                 raise
+        except BudgetError:
+            if not may_gather or job.optim.sharded or not (tiled := self._tentative(batches, request, sharded=False)):
+                raise
+            return tiled
         return self._planned(batches, request, sharded=False)
 
     def _ways(self) -> tuple[bool, bool]:

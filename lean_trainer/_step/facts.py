@@ -16,6 +16,8 @@ class CompileCache:
     #: The modules that are worth compiling, each with its kind, and the code that has been compiled for them.
     regions: Mapping[str, Hashable] = field(default_factory=dict)
     compiled: dict[Hashable, Any] = field(default_factory=dict)
+    #: The code for each kind of tile.
+    tiles: dict[Hashable, Any] = field(default_factory=dict)
     #: A real step has had to compile.
     recompiled: bool = False
 

@@ -1,6 +1,6 @@
 """How the steps of a plan run. Strategies edit it, and the step reads it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Protocol
@@ -29,6 +29,8 @@ class CompiledBlocks(Protocol):
     graph_runner: Any
 
     def takes_over(self, name: str) -> bool: ...
+
+    def run_tile(self, key: Hashable, function: Callable[..., Any], tensors: Sequence[Tensor]) -> Any: ...
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,7 @@ class StepSetup(Setup):
     step_contexts: list[Callable[[], AbstractContextManager[Any]]] = field(default_factory=list)
     #: Each may take over a tensor that is saved for backward.
     holders: list[Holder] = field(default_factory=list)
+    tiled: bool = False
     #: The modules that run in tiles from their inputs to their outputs. No other strategy can work inside one.
     tiled_blocks: set[nn.Module] = field(default_factory=set)
     compiler: CompiledBlocks | None = None

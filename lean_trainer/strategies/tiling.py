@@ -91,7 +91,7 @@ class Tiling(BuiltInStrategy):
     def _install(self, setup: StepSetup, stack: ExitStack) -> None:
         draws = self.fidelity != "exact" if self._random or not setup.trial else None
         tiler, modules = _Tiler(setup, self._tile_bytes, draws), setup.state.named_modules()
-        setup.spares_cache = True  # A generation cache would keep every key and value whole.
+        setup.tiled = setup.spares_cache = True  # A generation cache would keep every key and value whole.
         for name, module in modules.items():
             kind = f"{re.sub('[0-9]+', '*', name)}:{type(module).__name__}"  # What fails in one block fails in all.
             if kind not in self._avoid and can_patch(module) and _has_own_weights(module):
@@ -153,7 +153,7 @@ class _Tiler:
         setup = self._setup
         sampled = setup.trial and not setup.timed
         self.scope = scope = Scope(NAME, setup.state.written, self._tile_bytes, self._draws, sampled, setup.checking)
-        scope.escaped = self._found.escaped
+        scope.escaped, scope.compiler = self._found.escaped, setup.compiler
         try:
             with recording(scope):
                 yield

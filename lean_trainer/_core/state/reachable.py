@@ -121,6 +121,7 @@ class ReachableState:
     """One walk. It passes over the objects whose ids are `known`, and over long containers unless it is `thorough`."""
 
     long: list[_Located]
+    modules: list[nn.Module]
     #: Parameters and buffers; all other tensors; and those of both that are worth a copy in any case.
     registered: list[Tensor]
     loose: list[Tensor]

@@ -86,6 +86,8 @@ class FlowRecorder(RowObserver):
         self._note_selection(op, named, made)
         if known_row_wise.on:
             self._writer |= dict.fromkeys(storage_ids(outputs), -1)
+        elif name == "clone":  # A reshape copies for some sizes only.
+            self._writer |= dict.fromkeys(storage_ids(outputs), sources[0])
         elif name == "_local_scalar_dense" and args[0].dtype is not torch.bool:
             self.flows.append(Flow(_HOST_READ, sources, 1))
         elif outputs:

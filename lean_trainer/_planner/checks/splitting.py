@@ -345,7 +345,10 @@ def prove_split(
             if not cramped:
                 raise
             released(error)
-            checker.inspect(batch, 1)
+            try:
+                checker.inspect(batch, 1)
+            except Unsuitable:  # Code may treat a single row differently, so a leaner plan may yet show more.
+                raise error from None
         job.facts.weighting = checker.weighting
         with checker.spilling() if cramped else nullcontext():
             fewest = checker.fewest_rows(batch, rows, checker.gradient_difference, "gradient")

@@ -121,6 +121,8 @@ class Trace:
     rerun: set[str] = field(default_factory=set)
     cudnn_attention: bool = False
     root_is_called: bool = False
+    #: Whether the pass ran under `tiling`.
+    tiled: bool = False
     #: Whether the model let hooks see what it saves.
     hooked: bool = True
 

@@ -67,6 +67,8 @@ class Tiles:
 
     def __init__(self, tensor: Tensor, axis: Axis) -> None:
         self._shape, self._axis = tuple(tensor.shape), axis
+        #: The view has the axis's dimensions first. These are their sizes.
+        self._sizes: Shape
         if axis.length <= 1:
             self._view, self._at, self._sizes = tensor[None][: axis.length], 0, (axis.length,)
             return

@@ -21,6 +21,7 @@ from lean_trainer._core.memory.storages import storage_ids
 from lean_trainer._core.state.reachable import Writes
 from lean_trainer._step.lazy import rules
 from lean_trainer._step.lazy.axes import Axis, Shape
+from lean_trainer._step.setup import CompiledBlocks
 
 _numbers = itertools.count()
 #: A value that has at most this share of the bytes of the widest one before it costs little to keep whole.
@@ -43,6 +44,7 @@ class Scope:
     checking: bool = False
     #: May give the sum of a cross-entropy's terms and of their weights, by a kernel of its own.
     fused_loss: Callable[[Value, Tensor, dict[str, Any]], tuple[Tensor, Tensor] | None] | None = None
+    compiler: CompiledBlocks | None = None
     #: The hooks on saved tensors from its start. Others may belong to a region that is recomputed without lazy tensors.
     hooks: Any = field(default_factory=_torch.saved_tensor_hooks)
     #: Whether anything has run in tiles.
@@ -54,6 +56,12 @@ class Scope:
     handles: weakref.WeakSet[Handle] = field(default_factory=weakref.WeakSet)
     #: The memory of views that have been computed as copies.
     copied: list[Aliases] = field(default_factory=list)
+
+    def held(self) -> list[Value]:
+        """What the user's code has a lazy tensor of, and is not computed, in the order of the pass."""
+        pending = {handle.value: handle.value.operation for handle in self.handles}
+        numbers = {value: (operation.number, value.index) for value, operation in pending.items() if operation}
+        return sorted(numbers, key=numbers.__getitem__)
 
     def may_change(self, tensor: Tensor) -> bool:
         return tensor in self.written or not self._written_storages.isdisjoint(storage_ids(tensor))

@@ -1,6 +1,6 @@
 """Runs a chain of recorded operators a tile at a time, in the forward and in the backward pass."""
 
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from math import ceil
@@ -134,6 +134,8 @@ class Program:
         for place, at in last_uses.items():
             self._freed[at].append(place)
         self._random = any(step.seed is not None for step in self._steps)
+        self._compiler = None if self._random else scope.compiler
+        self._key = _key_of(chain, places) if self._compiler else None
         self._samples: list[Tensor] = []
         self._versions: list[Version] = []
 
@@ -225,6 +227,17 @@ class Program:
         return lambda rows: whole | {s.place: tiles.read(_rows_of(s, rows)).detach() for s, tiles in tiled}
 
     def _run(self, values: dict[int, Any], rows: slice, layers: Mapping[int, TiledLinear]) -> list[Tensor]:
+        if self._compiler:
+            places, count = list(values), count_of(rows)
+
+            def plain(*tensors: Tensor) -> list[Tensor]:
+                return self._interpret(dict(zip(places, tensors, strict=True)), rows, {})
+
+            if results := self._compiler.run_tile((self._key, count), plain, list(values.values())):
+                return list(results)
+        return self._interpret(values, rows, layers)
+
+    def _interpret(self, values: dict[int, Any], rows: slice, layers: Mapping[int, TiledLinear]) -> list[Tensor]:
         count, differentiating = count_of(rows), torch.is_grad_enabled()
         for at, step in enumerate(self._steps):
             inputs = [values[place] for place in step.inputs]
@@ -232,7 +245,7 @@ class Program:
                 inputs = [tensor.detach() for tensor in inputs]
             if step.seed is not None:
                 rng.default_generator(self._device).manual_seed(step.seed + rows.start)
-            if step.linear:
+            if at in layers:
                 result = layers[at](inputs[0], inputs[1], inputs[2] if inputs[2:] else None)
             else:
                 result = step.run(count, *inputs)
@@ -261,6 +274,16 @@ def _step(slot: _Slot, cut: Cut, inputs: tuple[int, ...]) -> _Step:
     run = reshape if cut.selects or reshapes(operation, shape) else expand if operation.name == "expand" else compute
     dtype = operation.named["dtype"] if operation.name == "linear" else None
     return _Step(run, inputs, {}, slot.value.requires_grad, operation.seed, dtype)
+
+
+def _key_of(chain: Chain, places: Mapping[_Slot, int]) -> Hashable:
+    """Chains that agree in this run the same code on a tile."""
+    steps = []
+    for (value, axis, _), (cut, inputs) in chain.computed.items():
+        wiring = tuple(places[each] for each in inputs), tuple(edge and edge.shape for edge in cut.edges)
+        code = value.operation and value.operation.signature(), value.index, value.requires_grad
+        steps.append((code, axis, cut.selects, wiring))
+    return *steps, *(places[slot] for slot in chain.outputs)
 
 
 def _shaped(tile: Tensor, shape: Shape | None) -> Tensor:

@@ -84,7 +84,14 @@ def rewrite(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if name.startswith("_scaled_dot_product_") and "attention" in name:  # As inside `nn.MultiheadAttention`.
         mask, grouped = named.get("attn_mask", named.get("attn_bias")), args[0].shape[1] != args[1].shape[1]
         output = _attention(
-            *args[:3], mask, named["dropout_p"], named["is_causal"], scale=named["scale"], enable_gqa=grouped
+            first,
+            args[1],
+            args[2],
+            mask,
+            named["dropout_p"],
+            named["is_causal"],
+            scale=named["scale"],
+            enable_gqa=grouped,
         )
         return output, *_torch.op_blank_results(op)[1:]
     if name in POINTWISE_LOSSES and named["reduction"]:
@@ -123,7 +130,7 @@ def _index(tensor: Proxy, indices: Sequence[Any]) -> Tensor | None:
         else:
             raise Unrecordable
     if any(a is not b for a, b in zip(plain, indices, strict=False)):
-        return _aten.index.Tensor(tensor, plain)  # type: ignore[no-any-return]
+        return _aten.index.Tensor(tensor, plain)
     if len(plain) < max(2, tensor.ndim) or any(index is None for index in plain):
         return None
     *rows, last = torch.broadcast_tensors(*plain)
@@ -145,7 +152,7 @@ def _in_stages(op: Any, tensor: Proxy, named: dict[str, Any]) -> Tensor | None:
         return None
     if name not in _STAGED or not tensor.is_floating_point():
         partial = (_STAGED | _STAGED_WITHOUT_GRADIENT)[name](tensor, first, True)
-        return op(partial, **{key: each for key, each in named.items() if key != "self"})  # type: ignore[no-any-return]
+        return op(partial, **{key: each for key, each in named.items() if key != "self"})
     dtype = named.get("dtype") or tensor.dtype
     partial = _STAGED[name](tensor, first, True, dtype=full_dtype(dtype))
     total: Tensor = op(partial, **{key: each for key, each in named.items() if key not in ("self", "dtype")})

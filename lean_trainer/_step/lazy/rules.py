@@ -52,7 +52,7 @@ def _aligned(ndim: int, output: int, mixed: int = 0) -> Dims:
 
 def _first_only(call: Call, dims: Dims) -> list[Dims]:
     """The other arguments are needed whole."""
-    return [dims, *([None] * len(shape) for shape in call.shapes[1:])]
+    return [dims, *(_aligned(len(shape), 0, len(shape)) for shape in call.shapes[1:])]
 
 
 def _listed(dims: Any) -> list[int]:
@@ -145,7 +145,8 @@ def _embedding(call: Call) -> list[Dims] | None:
 def _nll_loss(call: Call) -> list[Dims] | None:
     if call.named["reduction"] or not call.ndim:
         return None
-    return [[0, None, *range(1, call.ndim)], _without(call.ndim), *[[None]] * len(call.shapes[2:])]
+    scores, _, *weights = _first_only(call, [0, None, *range(1, call.ndim)])
+    return [scores, _without(call.ndim), *weights]
 
 
 def _table(*entries: tuple[Rule, str | Collection[str]]) -> dict[str, Rule]:

@@ -146,9 +146,7 @@ def seed(tensor: Tensor, scope: Scope, name: str, most_rows: Mapping[Axis, int])
 def recording(scope: Scope) -> Iterator[Scope]:
     """At the end, what is still held is computed, before the weights that it is made from can change."""
     yield scope
-    compute(
-        sorted((h.value for h in scope.handles if h.value.operation), key=lambda v: v.operation and v.operation.number)
-    )
+    compute(scope.held())
     if any(version.changed() for aliases in scope.copied for version in aliases.versions):
         raise scope.refusal(CHANGED, scope.largest)
 
@@ -172,9 +170,8 @@ def _called(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         targets = kwargs.get("out", args[:1])
         compute(_values_in(targets), as_views=True)
         changing = storage_ids(targets)
-        held = (handle.value for scope in {value.scope for value in values} if scope for handle in scope.handles)
-        readers = [value for value in held if value.operation and _reads(value, changing)]
-        compute(sorted(readers, key=lambda value: value.operation and value.operation.number), changing=changing)
+        for scope in dict.fromkeys(value.scope for value in values if value.scope):
+            compute([value for value in scope.held() if _reads(value, changing)], changing=changing)
     compute(values, as_views=name in _ON_THE_OBJECT or name == "__set__")
     result = func(*made_real(args), **made_real(kwargs))
     return args[0] if writes and args and isinstance(args[0], LazyTensor) and result is args[0].held() else result

@@ -41,13 +41,13 @@ class ChunkedLoss(BuiltInStrategy):
         if self.is_noop:
             return [self.with_settings(_heads=())]
         modules = situation.state.named_modules()
-        linears = {name: module for name, module in modules.items() if _is_plain_linear(module)}
+        linears: dict[str, Any] = {name: module for name, module in modules.items() if _is_plain_linear(module)}
         if not linears:
             raise Unsuitable(self.name, "the model has no nn.Linear to end in")
         heads = tuple(name for name in _likely_heads(situation.model, modules, linears) if name not in self._whole)
         if not heads:
             raise Unsuitable(self.name, _NEEDS_WHOLE)
-        few_classes = all(linears[name].out_features <= linears[name].in_features // 2 for name in heads)
+        few_classes = all(linears[name].out_features <= linears[name].in_features for name in heads)
         return [self.with_settings(_heads=heads, is_noop=few_classes)]
 
     def describe(self) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 from lean_trainer._core import _torch, kernels
@@ -30,6 +31,8 @@ _BUSY_HOST = 0.35
 #: A module with fewer operators, or a single layer with fewer than the square, has nothing to fuse.
 #: And more kinds than this take too long to compile.
 _FEWEST_OPERATORS, _MOST_KINDS = 3, 24
+#: A tile's code is compiled for each shape. Beyond so many, new ones run as they are.
+_MOST_TILE_KINDS = 32
 #: A module that occurs once, such as a convolutional stem, is worth compiling with this share of a pass's traffic.
 _LONE_SHARE = 0.06
 # Benchmarking kernels, or padded copies of matrices, would take memory that no plan has foreseen.
@@ -170,7 +173,7 @@ def _with_regions(profiled: ProfiledStep, strategy: str) -> ProfiledStep:
         found += list(lone(trace.root, set(map(id, found))))
     common = {kind for kind, _ in Counter(kinds[id(call)] for call in found).most_common(_MOST_KINDS)}
     regions = {call.name: kinds[id(call)] for call in found if kinds[id(call)] in common}
-    if not regions:
+    if not (regions or (trace.tiled and strategy == Compile.name)):
         raise Unsuitable(strategy, "no module does enough work of its own")
     if _grouping(regions) != _grouping(cache.regions):  # Compiled code is found by its kind.
         cache.regions = regions
@@ -259,6 +262,25 @@ class Compiler:
         with self._in_a_step.set(), _torch.strict_compilation(generalise=facts.uneven or facts.compilation.recompiled):
             yield
         facts.compilation.recompiled |= len(_compilations) > before and not self.setup.trial
+
+    def run_tile(self, key: Hashable, function: Callable[..., Any], tensors: Sequence[torch.Tensor]) -> Any:
+        """Runs a tile's chain of operators as fused kernels, or returns None."""
+        layouts = tuple((tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad) for tensor in tensors)
+        known, key = self.setup.facts.compilation.tiles, (key, layouts, torch.is_grad_enabled())
+        if not (self.fuses and self._in_a_step.on) or (key not in known and len(known) >= _MOST_TILE_KINDS):
+            return None
+        nodes = _torch.graph_nodes_made()
+        try:
+            with _torch.unobserved():
+                if key not in known:
+                    known[key] = _torch.inductor(make_fx(function, tracing_mode="fake")(*tensors), tensors, _OPTIONS)
+                return known[key](*tensors)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            raise Unsuitable(Compile.name, f"a tile cannot be compiled ({summary(error)})") from error
+        finally:
+            self.own_nodes += _torch.graph_nodes_made() - nodes
 
     def run(self, name: str, kind: Hashable, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         facts, inside = self.setup.facts, self._recomputed_inside.get(name)
