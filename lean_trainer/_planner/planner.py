@@ -287,7 +287,8 @@ class Planner:
             kept = 'Since you chose the optimizer or its rate, it is kept. fidelity="any" allows one with less state.'
             advice.insert(0, kept)
         advice[:0] = what_takes_the_memory(leanest, self._constraints.excluded) if leanest else ()
-        advice += [f"{name} cannot help: {reason}" for name, reason in reasons.items()]
+        used = {strategy.name for strategy in leanest.strategies} if leanest else set()
+        advice += [f"{name} cannot help: {reason}" for name, reason in reasons.items() if name not in used]
         problem = (
             f"No plan fits the budget of {format_bytes(job.meter.budget)} at fidelity={fidelity!r}. "
             f"The smallest budget that works is {format_bytes(minimum, round_up=True)} ({minimum} bytes). "

@@ -129,7 +129,7 @@ def _trace(job: Job, setup: StepSetup, batch: Any, rows: int) -> tuple[Trace, Ef
         tracer = Tracer(job.model, job.device, job.weights.parameters(), given, rows, keep)
         with sandbox(job, setup, [batch]) as effects:
             trace = tracer.record(lambda: loss(tracer), setup.tiled_blocks, hooks=hooks)
-        trace.tiled = setup.tiled
+        trace.tiled = bool(setup.tile_bytes)
         return trace, effects, losses[-1]
 
     try:

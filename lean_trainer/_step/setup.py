@@ -83,11 +83,17 @@ class StepSetup(Setup):
     step_contexts: list[Callable[[], AbstractContextManager[Any]]] = field(default_factory=list)
     #: Each may take over a tensor that is saved for backward.
     holders: list[Holder] = field(default_factory=list)
-    tiled: bool = False
+    #: What one tile's tensors may take. It is 0 without `tiling`.
+    tile_bytes: int = 0
     #: The modules that run in tiles from their inputs to their outputs. No other strategy can work inside one.
     tiled_blocks: set[nn.Module] = field(default_factory=set)
     compiler: CompiledBlocks | None = None
     replacement: Replacement | None = None
+
+    @property
+    def samples_tiles(self) -> bool:
+        """Whether a few tiles may stand for all, since only the memory is measured."""
+        return bool(self.tile_bytes) and self.trial and not self.timed
 
     def watch_trials(self, watcher: Callable[[], AbstractContextManager[Any]]) -> None:
         """Runs a trial's forward passes inside `watcher`. Compiled code cannot be watched, but its profile was."""

@@ -90,8 +90,9 @@ class Tiling(BuiltInStrategy):
 
     def _install(self, setup: StepSetup, stack: ExitStack) -> None:
         draws = self.fidelity != "exact" if self._random or not setup.trial else None
-        tiler, modules = _Tiler(setup, self._tile_bytes, draws), setup.state.named_modules()
-        setup.tiled = setup.spares_cache = True  # A generation cache would keep every key and value whole.
+        tiler, modules = _Tiler(setup, draws), setup.state.named_modules()
+        setup.tile_bytes = self._tile_bytes
+        setup.spares_cache = True  # A generation cache would keep every key and value whole.
         for name, module in modules.items():
             kind = f"{re.sub('[0-9]+', '*', name)}:{type(module).__name__}"  # What fails in one block fails in all.
             if kind not in self._avoid and can_patch(module) and _has_own_weights(module):
@@ -127,8 +128,8 @@ def _blocks(module: nn.Module) -> Iterator[nn.Module]:
 
 
 class _Tiler:
-    def __init__(self, setup: StepSetup, tile_bytes: int, draws: bool | None) -> None:
-        self._setup, self._tile_bytes, self._draws = setup, tile_bytes, draws
+    def __init__(self, setup: StepSetup, draws: bool | None) -> None:
+        self._setup, self._draws = setup, draws
         self.scope: Scope | None = None
         #: What the scopes of this pass have found.
         self._found = Scope(NAME)
@@ -150,9 +151,8 @@ class _Tiler:
 
     @contextmanager
     def chains(self) -> Iterator[None]:
-        setup = self._setup
-        sampled = setup.trial and not setup.timed
-        self.scope = scope = Scope(NAME, setup.state.written, self._tile_bytes, self._draws, sampled, setup.checking)
+        setup, sampled = self._setup, self._setup.samples_tiles
+        self.scope = scope = Scope(NAME, setup.state.written, setup.tile_bytes, self._draws, sampled, setup.checking)
         scope.escaped, scope.compiler = self._found.escaped, setup.compiler
         try:
             with recording(scope):

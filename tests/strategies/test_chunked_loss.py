@@ -1,5 +1,6 @@
 """Whatever is done to the logits, the chunked loss is the plain one."""
 
+import contextlib
 import math
 
 import pytest
@@ -8,11 +9,15 @@ import torch.nn.functional as F
 from support import (
     classes,
     compare,
+    compare_on,
+    in_force,
+    sgd,
     tower,
 )
 from torch import nn
 
 from lean_trainer import Trainer
+from lean_trainer.strategies import Microbatch
 
 
 @pytest.mark.parametrize(
@@ -101,3 +106,115 @@ def test_logits_that_are_kept_for_a_hook_are_those_of_the_forward_pass():
     trainer = Keeps(model, lr=0.1, strategies=["chunked_loss"])
     trainer.fit(batches)
     assert torch.equal(trainer.logits, expected)
+
+
+def log_probs(z, y):
+    return z[:, :-1].float().log_softmax(-1).gather(-1, y[:, 1:, None]).squeeze(-1)
+
+
+def preference(z, other, y):
+    chosen, rejected = (log_probs(z, y) - log_probs(other, y)).sum(-1).chunk(2)
+    return -F.logsigmoid(0.1 * (chosen - rejected)).mean()
+
+
+def jensen_shannon(z, other, y):
+    p, q = (z / 2).log_softmax(-1), (other / 2).log_softmax(-1)
+    middle = torch.logsumexp(torch.stack([p, q]), 0) - math.log(2)
+    both = F.kl_div(middle, p, reduction="none", log_target=True) + F.kl_div(
+        middle, q, reduction="none", log_target=True
+    )
+    return both[y % 3 > 0].sum() / (y % 3 > 0).sum()
+
+
+def top_classes(z, other, y):
+    best, indices = other.topk(8)
+    return -(best.softmax(-1) * (z.gather(-1, indices) - z.logsumexp(-1, keepdim=True))).sum(-1).mean()
+
+
+def tempered_in_place(z, other, y):
+    z /= 0.7
+    z.masked_fill_(other < -1, -30)
+    return -z.log_softmax(-1).flatten(0, 1)[torch.arange(y.numel(), device=y.device), y.flatten()].mean()
+
+
+TWO_HEADS = {
+    "preference": preference,
+    "kl": lambda z, other, y: F.kl_div(
+        z.log_softmax(-1).flatten(0, 1), other.softmax(-1).flatten(0, 1), reduction="batchmean"
+    ),
+    "jensen-shannon": jensen_shannon,
+    "entropy": lambda z, other, y: torch.distributions.Categorical(logits=z + other).entropy().mean(),
+    "top classes": top_classes,
+    "masked": lambda z, other, y: (
+        (z - other).square() * (y > 99)[..., None] * torch.linspace(0, 1, 4, device=y.device)[:, None, None]
+    ).mean(),
+    "squared error": lambda z, other, y: F.mse_loss(z, other),
+    "in place": tempered_in_place,
+    "one token": lambda z, other, y: F.mse_loss(z[y == y.max()][:1], other[0, -1:]),
+    "no token": lambda z, other, y: z[y < 0].sum() + flat_loss(z, y) + other.logsumexp(-1).mean(),
+}
+
+
+def two_models():
+    return nn.ModuleDict({"student": tower(1, outputs=512), "teacher": tower(1, outputs=512).requires_grad_(False)})
+
+
+def with_teacher(function, mode=torch.no_grad):
+    def loss(model, batch):
+        with mode():
+            other = model.teacher(batch[0])
+        return function(model.student(batch[0]), other, batch[1])
+
+    return loss
+
+
+def labelled():
+    return [(torch.randn(4, 96, 8), torch.randint(512, (4, 96))) for _ in range(2)]
+
+
+@pytest.mark.parametrize("kind", TWO_HEADS)
+def test_functions_of_two_heads(kind):
+    loss = with_teacher(TWO_HEADS[kind])
+    run = compare(two_models(), labelled(), loss=loss, strategies=["chunked_loss"], tolerance=1e-4)
+    assert run.share < 0.5
+    assert run.result.plan.strategies[0].describe() == "computes the logits a chunk at a time"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", [[], ["autocast"], ["half"]], ids=str)
+@pytest.mark.parametrize("kind", ["preference", "kl", "jensen-shannon", "in place"])
+def test_functions_of_two_heads_on_a_gpu(kind, precision):
+    loss = with_teacher(TWO_HEADS[kind])
+    result = compare_on("cuda", two_models(), labelled(), ["chunked_loss", *precision], loss=loss, optimizer=sgd)
+    assert "chunked_loss" in in_force(result)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["sum", "classes second", "shifted", "selected"])
+def test_the_kernel_follows_views_and_selections(kind):
+    def loss(model, batch):
+        return CHUNKED[kind](model(batch[0]), batch[1])
+
+    compare_on("cuda", tower(1, outputs=512), labelled(), ["chunked_loss"], loss=loss, optimizer=sgd, fidelity="exact")
+
+
+def test_a_teacher_under_inference_mode():
+    loss = with_teacher(TWO_HEADS["kl"], torch.inference_mode)
+    assert compare(two_models(), labelled(), loss=loss, strategies=["chunked_loss"], tolerance=1e-4).share < 0.5
+
+
+def test_the_plan_names_a_head_whose_logits_are_needed_whole():
+    loss = with_teacher(lambda z, other, y: F.mse_loss(z, other.cumsum(0).cumsum(1) / 100))
+    run = compare(two_models(), labelled(), loss=loss, strategies=["chunked_loss"], tolerance=1e-4)
+    assert "not those of teacher.2, which the loss needs whole" in str(run.result.plan)
+
+
+@pytest.mark.parametrize("coupled", [False, True])
+def test_a_split_is_checked_through_the_lazy_logits(coupled):
+    def function(z, other, y):
+        z = z - z.logsumexp(-1, keepdim=True).mean() if coupled else z
+        return (z - other).square().mean(-1).mean()
+
+    options = {"loss": with_teacher(function), "strategies": ["chunked_loss", Microbatch(2)]}
+    with pytest.raises(ValueError, match="pools the rows") if coupled else contextlib.nullcontext():
+        assert "microbatch" in compare(two_models(), labelled(), **options).names

@@ -6,6 +6,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+from internals import HAS_COMPILER, INDUCTOR, _torch
 from support import Language, Residual, compare, compare_on, in_force, sgd, tokens, with_loss
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -324,3 +325,17 @@ def test_code_that_reaches_past_the_operators_trains_as_it_would(function, liste
     monkeypatch.setitem(LAYERS, "odd", lambda: Code(function))
     model = Stack(["mlp", "odd"], listed=listed)
     compare_on("cpu", model, sequences(6, 10), ["tiling"], optimizer=sgd, fidelity="exact", tolerance=2e-4)
+
+
+def test_tiles_are_compiled(each_device, monkeypatch):
+    def inductor(graph, inputs, options):
+        graphs.append(graph)
+        return real(graph, inputs, options) if torch.cuda.is_available() else _torch.unfused(graph, inputs)
+
+    graphs, real = [], _torch.inductor
+    monkeypatch.setattr(INDUCTOR, inductor)
+    monkeypatch.setattr(HAS_COMPILER, lambda device: True)
+    model, device = Stack(["stopped gradients"], listed=True), "cuda" if torch.cuda.is_available() else "cpu"
+    result = compare_on(device, model, sequences(4, 12), ["tiling", "compile"], optimizer=sgd, tolerance=2e-3)
+    assert in_force(result) == {"tiling", "compile"}
+    assert graphs

@@ -133,10 +133,11 @@ def _index(tensor: Proxy, indices: Sequence[Any]) -> Tensor | None:
         return _aten.index.Tensor(tensor, plain)
     if len(plain) < max(2, tensor.ndim) or any(index is None for index in plain):
         return None
-    *rows, last = torch.broadcast_tensors(*plain)
+    shape = torch.broadcast_shapes(*(index.shape for index in plain))
+    *rows, last = (index.expand(shape) for index in plain)
     if last.numel() * tensor.shape[-1] > tensor.numel():
         return None
-    last = torch.where(last < 0, last + tensor.shape[-1], last).long()
+    last = torch.where(last < 0, last + tensor.shape[-1], last).to(torch.int64)
     picked: Tensor = _aten.index.Tensor(tensor, rows).gather(-1, last.unsqueeze(-1)).squeeze(-1)
     return picked
 

@@ -28,6 +28,7 @@ def chunk_size(tokens: int, weight: Tensor, *, fused: bool = False) -> int:
     classes, width = weight.shape
     ratio, fewest, most, multiple = (7, 4, 32, 4) if fused else (2, 8, 64, 1)
     size = ceil(tokens / min(max(classes // (ratio * width), fewest), most))
+    size = min(size, max(2 * width, 2048) if fused else max(width // 4, 256))  # However long the sequence is.
     return max(1, size + -size % (ALIGNMENT if size > ALIGNMENT else multiple))
 
 

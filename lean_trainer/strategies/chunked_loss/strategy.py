@@ -19,6 +19,10 @@ from lean_trainer.strategies.chunked_loss.cross_entropy import NAME, chunk_size,
 
 #: A layer with so many times more outputs than inputs may be a head, if it has a vocabulary's size or any size.
 _WIDE, _VERY_WIDE = 2, 8
+#: The backward pass of a usual loss holds three tensors of a chunk's size, in fp32.
+_BYTES_PER_LOGIT = 12
+#: Beside `tiling`, a chunk shrinks towards a tile's size by up to this factor.
+_MOST_SHRUNK = 4
 
 
 class ChunkedLoss(BuiltInStrategy):
@@ -109,7 +113,7 @@ def _likely_heads(model: nn.Module, modules: Mapping[str, nn.Module], linears: M
 
 class _LazyHeads:
     def __init__(self, setup: StepSetup) -> None:
-        self._setup = setup
+        self.setup = setup
         self.scope: Scope | None = None
         #: For each call in this pass, by its seed's name: the head, and the number of its logits.
         self.calls: dict[str, tuple[str, int]] = {}
@@ -120,7 +124,8 @@ class _LazyHeads:
 
     @contextmanager
     def forward_pass(self, *, checking: bool) -> Iterator[None]:
-        scope = Scope(NAME, self._setup.state.written, fused_loss=None if self._setup.evaluating else fused_loss)
+        scope = Scope(NAME, self.setup.state.written, fused_loss=None if self.setup.evaluating else fused_loss)
+        scope.sampled = self.setup.samples_tiles
         self.scope, self.calls = scope, {}
         try:
             with recording(scope):
@@ -151,14 +156,19 @@ def _run_head(
         return forward(input)
     call = f"{name}:{len(heads.calls)}"
     heads.calls[call] = name, prod(input.shape[:-1]) * module.out_features
-    return forward(seed(input, heads.scope, call, _chunks(input, module.weight)))
+    return forward(seed(input, heads.scope, call, _chunks(input, module.weight, heads.setup.tile_bytes)))
 
 
-def _chunks(input: Tensor, weight: Tensor) -> dict[Axis, int]:
+def _chunks(input: Tensor, weight: Tensor, tile_bytes: int) -> dict[Axis, int]:
     """All tokens as one axis. Where the loss puts the classes between them, one dimension must do."""
     *sizes, _ = input.shape
     tokens = prod(sizes)
     most = chunk_size(tokens, weight)
+    most = (
+        min(most, max(ceil(most / _MOST_SHRUNK), tile_bytes // (_BYTES_PER_LOGIT * len(weight))))
+        if tile_bytes
+        else most
+    )
     axes = [
         Axis(prod(sizes[:dim]), size) for dim, size in enumerate(sizes) if size == max(sizes) or size * most >= tokens
     ]
