@@ -10,7 +10,7 @@ from lean_trainer._core.errors import Unsuitable, summary
 from lean_trainer._planner.plan_search import PlanSearch, Tried
 from lean_trainer._planner.sandbox import released
 from lean_trainer._planner.strategy import SpeedStrategy
-from lean_trainer._planner.trials import time_trial
+from lean_trainer._planner.trials import LONG_STEP, time_trial
 
 _log = logging.getLogger("lean_trainer")
 #: Another plan is tried if its estimate is this share of the best one's time, and replaces it with this share.
@@ -18,6 +18,8 @@ _PROMISING, _FASTER = 0.95, 0.97
 _ROUNDS = 2
 #: The time that a speed strategy is expected to save must be this many times what it takes to try.
 _REPAID = 2
+#: Trying and timing another plan takes about so many steps.
+_STEPS_TO_TRY = 3
 
 
 @dataclass
@@ -38,7 +40,7 @@ class Autotuner:
         timings = search.job.runtime.timings
         compiled = timings.compiling
         again = bool(search.compiled_for) and _repays_compiling(steps * tried.candidate.seconds, compiled)
-        best = _fastest_timed(search, tried, level, room, compile_again=again)
+        best = _fastest_timed(search, tried, level, room, steps, compile_again=again)
         self.seconds = timings.compiling - compiled
         for strategy in search.search_space.speed_strategies(level):
             if strategy.name not in self.rejected:
@@ -66,7 +68,7 @@ class Autotuner:
                 setup, compiled = strategy.setup_seconds(best.candidate.profiled), len(search.compiled_for)
                 found = search.fastest(level, room, best.score * (1 + strategy.expected_gain))
                 again = len(search.compiled_for) > compiled and _repays_compiling(steps * best.seconds, setup)
-                rival = found and _fastest_timed(search, found, level, room, compile_again=again)
+                rival = found and _fastest_timed(search, found, level, room, steps, compile_again=again)
                 if rival and rival.seconds and rival.score < _FASTER * best.score:
                     self.rejected = {key: why for key, why in self.rejected.items() if key not in space.added}
                     return rival
@@ -113,12 +115,16 @@ def _repays_compiling(run_seconds: float, compile_seconds: float) -> bool:
     return (1 - _PROMISING) * run_seconds > _REPAID * compile_seconds
 
 
-def _fastest_timed(search: PlanSearch, tried: Tried, level: str, room: int, *, compile_again: bool) -> Tried:
+def _fastest_timed(
+    search: PlanSearch, tried: Tried, level: str, room: int, steps: int, *, compile_again: bool
+) -> Tried:
     """What a timing teaches the cost model may put another plan ahead, which is then timed too.
 
     Only compiled code can show its host time, which may favour other microbatches or formats: see `compile_again`.
     """
     best = timed(search, tried)
+    if best.seconds > LONG_STEP and (1 - _PROMISING) * steps < _REPAID * _STEPS_TO_TRY:
+        return best
     seen = {best.candidate.key}
     search.most_compilations += compile_again
     try:

@@ -43,7 +43,7 @@ def profile(
     """Raises `torch.OutOfMemoryError` if not even one row's working set fits."""
     if not (rows := job.splitter.rows(batch)):
         raise ValueError("The batch to plan for has no rows. Have the loader leave out empty batches.")
-    rates, failure, split_failed = rates_of(job.device), None, False
+    rates, failure, erred = rates_of(job.device), None, list[bool]()
 
     def record(count: int) -> _Recording:
         with job.runtime.on_host(on_host):
@@ -64,10 +64,10 @@ def profile(
             # Only the whole batch can show that an error is the user's, and not the split's.
             if count == rows or failure is None:
                 failure = released(error)
-            if not isinstance(error, torch.OutOfMemoryError):
-                split_failed = count < rows
-                if count == rows:
-                    break
+            lacked_room = isinstance(released(error), torch.OutOfMemoryError)
+            erred += [not lacked_room] * (1 < count < rows)  # A loss on pairs fails on one row, whatever the axis.
+            if count == rows and not lacked_room:
+                raise
         else:
             job.facts.arrival, job.facts.finite = found.trace.arrivals, found.finite
             job.facts.random |= found.effects.random
@@ -79,7 +79,7 @@ def profile(
             return ProfiledStep(job, measured, rates, found.dtypes, found.compute_dtype, rows, *facts, prefetched)
     assert failure is not None
     # The whole batch is too large, and the first guess at its rows may have made the few fail.
-    if split_failed and job.splitter.guess_again(batch, runs_on_two_rows):
+    if erred and all(erred) and job.splitter.guess_again(batch, runs_on_two_rows):
         raise StartOver
     raise failure
 
@@ -145,9 +145,12 @@ def _trace(job: Job, setup: StepSetup, batch: Any, rows: int) -> tuple[Trace, Ef
 
 
 def _row_counts(rows: int, whole_first: bool) -> list[int]:
-    """Few rows keep planning below the plan's own peak. Odd counts are rarely the length of another axis."""
-    few = 7 if rows >= 200 else 3 if rows >= 24 else 2 if rows >= 4 else rows
-    return list(dict.fromkeys([rows, few, 1] if whole_first else [few, 1, rows]))
+    """Few rows keep planning below the plan's own peak. Odd counts are rarely the length of another axis.
+
+    Even ones are for a loss on pairs of rows.
+    """
+    few = [7, 2] if rows >= 200 else [3, 2] if rows >= 24 else [2] if rows >= 4 else [rows]
+    return list(dict.fromkeys([rows, *few, 1] if whole_first else [*few, 1, rows]))
 
 
 def _gradient_sizes(job: Job, dtypes: dict[Tensor, torch.dtype]) -> dict[Tensor, int]:

@@ -23,6 +23,8 @@ from lean_trainer._step.train_step import TrainStep, prepared
 _TRIAL_MICROBATCHES = 4
 #: Timing repeats a step until it has taken this long, but at most this often.
 _ENOUGH_SECONDS, _MOST_REPEATS = 0.25, 4
+#: The seconds from which a step is too long to repeat for the sake of a better timing.
+LONG_STEP = 3.0
 #: A host that needs this share of a step's time to queue it is what the step waits for.
 _HOST_BOUND = 0.85
 #: One that needs less than this share has not waited for the device.
@@ -106,6 +108,8 @@ def time_trial(job: Job, candidate: Candidate, batch: Any) -> float:
                 step.run(batches)
                 device.synchronize(job.device)
                 readings.append((time.perf_counter() - start, step.queued_at - start))
+            if readings[0][0] > LONG_STEP and not step.setup.compiler:  # Warming up is a small part of it.
+                warming = 0
     total, queueing = statistics.median_low(readings[warming:])
     passes = len(batches) * min(candidate.cost.microbatches()[0], _TRIAL_MICROBATCHES)
     _learn_pace(job, candidate, passes, total, queueing, step.passes.quickest_forward)

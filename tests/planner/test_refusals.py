@@ -44,6 +44,16 @@ def test_the_smallest_budget_trains_and_a_tenth_less_does_not():
     refusal_of(trainer(int(0.9 * minimum)), batches)
 
 
+@pytest.mark.parametrize("rows", [2, 4, 24])
+def test_a_loss_on_pairs_of_rows_is_not_profiled_along_its_tokens(rows):
+    def loss(model, batch):
+        chosen, rejected = model(batch[0]).logsumexp(-1).sum(-1).view(2, -1)
+        return F.softplus(chosen - rejected).mean()
+
+    run = compare(tower(0, outputs=512), [(torch.randn(rows, 64, 8),)], share=0.3, loss=loss)
+    assert "chunked_loss" in run.names
+
+
 def test_a_batch_of_two_samples_is_split():
     class Deep(nn.Module):
         """It has no layers to recompute or to tile."""
