@@ -179,6 +179,8 @@ def released(error: Error) -> Error:
     for _ in range(10):
         if link is not None:
             traceback.clear_frames(link.__traceback__)
+            if isinstance(link, torch.OutOfMemoryError):  # A cleared frame still holds its function's closure.
+                link.__traceback__ = None
             link = link.__cause__ or link.__context__
     return error
 

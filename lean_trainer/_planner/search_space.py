@@ -114,6 +114,8 @@ class SearchSpace:
             current = self.strategies.get(strategy.name)
             if amended := current and current.amended_for(error, required=self.is_required(strategy)):
                 self.strategies[strategy.name] = amended
+                if isinstance(error, Unsuitable):  # Profiles are found by descriptions, and its own may be the same.
+                    self.measured = {key: entry for key, entry in self.measured.items() if entry.error is not error}
                 self.forget_options()
                 return True
         return False

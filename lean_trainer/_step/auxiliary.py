@@ -1,9 +1,10 @@
 """Modules beside the model that a step uses: a teacher, a reference model, a critic or a metric."""
 
 import functools
+import gc
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from lean_trainer._core.memory.sizes import format_bytes
 from lean_trainer._core.memory.storages import aliased, tensors_in
 from lean_trainer._core.state.reachable import StateTracker, is_metric
 from lean_trainer._core.tensors import HOST
+from lean_trainer._optim.true_weights import TrueWeights
 from lean_trainer._optim.weights import Weights
 from lean_trainer._step.loop import Loop
 from lean_trainer._step.runtime import Runtime
@@ -24,6 +26,9 @@ from lean_trainer._step.runtime import Runtime
 _MOST_LISTED_MODULES = 16
 #: The model of every engine in this process. No other engine may cast or move it.
 _trained: "weakref.WeakValueDictionary[int, nn.Module]" = weakref.WeakValueDictionary()
+#: By its id, who has each frozen module in its weights. One that two engines call stays as it is.
+_keepers: "weakref.WeakValueDictionary[int, AuxiliaryModules]" = weakref.WeakValueDictionary()
+_shared: "weakref.WeakValueDictionary[int, nn.Module]" = weakref.WeakValueDictionary()
 
 
 class AuxiliaryModules:
@@ -33,10 +38,17 @@ class AuxiliaryModules:
     """
 
     def __init__(
-        self, roots: list[nn.Module], weights: Weights, reachable: StateTracker, runtime: Runtime, loop: Loop
+        self,
+        roots: list[nn.Module],
+        weights: Weights,
+        true_weights: TrueWeights,
+        reachable: StateTracker,
+        runtime: Runtime,
+        loop: Loop,
     ) -> None:
         self._roots, self._weights, self._reachable, self._loop = roots, weights, reachable, loop
         self._device, self._is_alone = runtime.device, runtime.world.size == 1
+        self._true_weights = true_weights
         _trained[id(roots[0])] = roots[0]
         #: Those that count toward the budget, by a name that is the same in another process.
         self.admitted: dict[str, nn.Module] = {}
@@ -99,15 +111,24 @@ class AuxiliaryModules:
     def release(self) -> None:
         """Gives the frozen ones back as they came. Each joins again when the loss next calls it."""
         self.admitted = {n: m for n, m in self.admitted.items() if not _is_among(m, self._weights.companions)}
-        self._weights.release_companions()
+        for module in self._weights.companions:
+            _keepers.pop(id(module), None)
+        with self._true_weights.hidden() if self._weights.companions else nullcontext():
+            self._weights.release_companions()
 
     def admit(self, call: UntrackedModule, budget: int) -> None:
         module = call.module
-        if _is_among(module, self._weights.companions):  # It has begun to need gradients.
+        present = [*self.candidates().values(), *self._elsewhere().values()]
+        # One has been replaced, or has begun to need gradients.
+        if any(each is module or not _is_among(each, present) for each in self._weights.companions):
             self.release()
+        if keeper := _keepers.get(id(module)):
+            keeper.release()
+            _shared[id(module)] = module
         tensors = self._unmanaged(module)
         self.admitted[call.name] = module
-        if call.frozen and self._is_alone:
+        if call.frozen and self._is_alone and id(module) not in _shared:
+            _keepers[id(module)] = self
             self._reachable.written.aliased |= set(map(id, aliased(t for t in tensors if t.device == self._device)))
             self._weights.add_companion(module)
         elif all(tensor.is_cpu for tensor in tensors):
@@ -176,12 +197,20 @@ class AuxiliaryModules:
             return False
         if any(id(module) in _trained and module is not self._roots[0] for module in modules):
             return False
+        if not _in_any_optimizer().isdisjoint(own):
+            return False
         only_reads = not (candidate.training or torch.is_grad_enabled())
         return (
             bool(own)
             and not any(map(nn.parameter.is_lazy, own))
             and (only_reads or not any(p.requires_grad for p in own))
         )
+
+
+def _in_any_optimizer() -> set[Tensor]:
+    """The user's code may step them between our steps, where it needs them as they are."""
+    optimizers = (each for each in gc.get_objects() if issubclass(type(each), torch.optim.Optimizer))
+    return {p for optimizer in optimizers for group in vars(optimizer).get("param_groups", ()) for p in group["params"]}
 
 
 def _is_among(module: nn.Module, others: list[nn.Module]) -> bool:

@@ -28,7 +28,7 @@ class ModelState:
         self.true_weights = TrueWeights(self.weights, upcast_bytes)
         modules = StateTracker(lambda: dict(zip(("model", "loss"), self.roots, strict=False)), self.written)
         self.reachable = StateTracker(loop.entry_points, self.written, modules)
-        self.auxiliary = AuxiliaryModules(self.roots, self.weights, self.reachable, runtime, loop)
+        self.auxiliary = AuxiliaryModules(self.roots, self.weights, self.true_weights, self.reachable, runtime, loop)
 
     def models(self) -> list[nn.Module]:
         """The model, and the frozen ones beside it whose weights a plan places."""

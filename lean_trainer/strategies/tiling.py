@@ -14,7 +14,7 @@ from lean_trainer._core.patching import can_patch, patched
 from lean_trainer._planner.strategy import BuiltInStrategy, PlanSituation, Strategy
 from lean_trainer._step.lazy.axes import Axis
 from lean_trainer._step.lazy.graph import Scope
-from lean_trainer._step.lazy.recording import DRAWS
+from lean_trainer._step.lazy.recording import DRAWS, STALE
 from lean_trainer._step.lazy.tensor import can_seed, made_real, recording, refuse_escapes, seed
 from lean_trainer._step.setup import StepSetup
 
@@ -42,7 +42,7 @@ class Tiling(BuiltInStrategy):
         #: Whether each chain ends with its block, which can then be recomputed or have its weights streamed.
         self._by_block = False
         # The rest is what trials have taught.
-        self._random = False
+        self._random = self._careful = False
         #: The kinds of layer at which no chain may start.
         self._avoid: frozenset[str] = frozenset()
 
@@ -84,13 +84,15 @@ class Tiling(BuiltInStrategy):
             return None
         if error.reason == DRAWS and not self._random:
             return self.with_settings(_random=True)
+        if error.reason == STALE and not self._careful:
+            return self.with_settings(_careful=True)
         if not self._avoid.issuperset(error.modules):
             return self.with_settings(_avoid=self._avoid.union(error.modules))
         return self.with_settings(is_noop=True, noop_reason=error.reason) if required else None
 
     def _install(self, setup: StepSetup, stack: ExitStack) -> None:
         draws = self.fidelity != "exact" if self._random or not setup.trial else None
-        tiler, modules = _Tiler(setup, draws), setup.state.named_modules()
+        tiler, modules = _Tiler(setup, draws, self._careful), setup.state.named_modules()
         setup.tile_bytes = self._tile_bytes
         setup.spares_cache = True  # A generation cache would keep every key and value whole.
         for name, module in modules.items():
@@ -128,8 +130,8 @@ def _blocks(module: nn.Module) -> Iterator[nn.Module]:
 
 
 class _Tiler:
-    def __init__(self, setup: StepSetup, draws: bool | None) -> None:
-        self._setup, self._draws = setup, draws
+    def __init__(self, setup: StepSetup, draws: bool | None, careful: bool) -> None:
+        self._setup, self._draws, self._careful = setup, draws, careful
         self.scope: Scope | None = None
         #: What the scopes of this pass have found.
         self._found = Scope(NAME)
@@ -153,7 +155,7 @@ class _Tiler:
     def chains(self) -> Iterator[None]:
         setup, sampled = self._setup, self._setup.samples_tiles
         self.scope = scope = Scope(NAME, setup.state.written, setup.tile_bytes, self._draws, sampled, setup.checking)
-        scope.escaped, scope.compiler = self._found.escaped, setup.compiler
+        scope.escaped, scope.compiler, scope.careful = self._found.escaped, setup.compiler, self._careful
         try:
             with recording(scope):
                 yield

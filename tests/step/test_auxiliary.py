@@ -115,3 +115,35 @@ def test_one_that_begins_to_train_gets_its_gradients():
         engine.step(loss, batches[1])
         assert critic[0].weight.dtype is torch.float32
         assert critic[0].weight.grad.abs().sum() > 0
+
+
+def test_one_with_an_optimizer_of_its_own_stays_as_it_is():
+    model, critic, batch = flat(depth=1), flat(depth=1).eval(), values()[0]
+    reference = copy.deepcopy(critic)
+    steppers = {each: torch.optim.AdamW(each.parameters()) for each in (critic, reference)}
+    with Engine(model, sgd(model.parameters()), strategies=["half"]) as engine:
+        for _ in range(2):
+            engine.step(lambda batch: imitation(model, critic, batch), batch)
+            for each, stepper in steppers.items():
+                F.mse_loss(each(batch[0]), batch[1]).backward()
+                stepper.step()
+    assert_same_bits(critic, reference)
+
+
+def test_one_that_is_replaced_is_let_go():
+    model, batch, teachers = flat(depth=1), values()[0], []
+    with Engine(model, sgd(model.parameters()), "600kB", fidelity="exact") as engine:
+        for _ in range(8):
+            teachers[:] = [flat(depth=1).requires_grad_(False)]
+            assert not engine.step(lambda batch: imitation(model, teachers[0], batch), batch).skipped
+
+
+def test_one_that_two_engines_share_stays_as_it_is():
+    first, second, teacher = flat(depth=1), flat(depth=1), flat(depth=1).requires_grad_(False)
+    reference, batches = copy.deepcopy(second), values()
+    plain_loop(reference, batches, lambda model, batch: imitation(model, teacher, batch))
+    with Engine(first, sgd, strategies=["half"]) as one, Engine(second, sgd, fidelity="exact") as other:
+        for batch in batches:
+            one.step(lambda batch: imitation(first, teacher, batch), batch)
+            other.step(lambda batch: imitation(second, teacher, batch), batch)
+    assert_same_bits(second, reference)

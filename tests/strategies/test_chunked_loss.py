@@ -15,6 +15,7 @@ from support import (
     tower,
 )
 from torch import nn
+from torch.distributions import Categorical, kl_divergence
 
 from lean_trainer import Trainer
 from lean_trainer.strategies import Microbatch
@@ -61,7 +62,15 @@ def copied_and_then_changed(z, y):
     return flat_loss(halved, y)
 
 
+def tempered_through_a_view(z, y):
+    shifted = z[:, :-1]
+    shifted /= 2
+    return flat_loss(shifted, y[:, 1:])
+
+
 CHUNKED = {
+    "tempered through a view": tempered_through_a_view,
+    "copied and then changed": copied_and_then_changed,
     "sum": lambda z, y: flat_loss(z, y, reduction="sum") / 100,
     "none": lambda z, y: (flat_loss(z, y, reduction="none").view(y.shape) * torch.arange(24)).mean(),
     "class weights": lambda z, y: flat_loss(z, y, weight=torch.arange(1.0, 513), label_smoothing=0.1),
@@ -77,7 +86,6 @@ CHUNKED = {
     "a metric first": lambda z, y: {"top": z.detach().max(), "loss": flat_loss(z, y)},
 }
 WHOLE = {
-    "copied and then changed": copied_and_then_changed,
     "in place": changed_in_place,
     "custom function": lambda z, y: flat_loss(Doubled.apply(z), y),
 }
@@ -143,8 +151,9 @@ TWO_HEADS = {
         z.log_softmax(-1).flatten(0, 1), other.softmax(-1).flatten(0, 1), reduction="batchmean"
     ),
     "jensen-shannon": jensen_shannon,
-    "entropy": lambda z, other, y: torch.distributions.Categorical(logits=z + other).entropy().mean(),
+    "entropy": lambda z, other, y: Categorical(logits=z + other).entropy().mean(),
     "top classes": top_classes,
+    "distributions": lambda z, other, y: kl_divergence(Categorical(logits=z), Categorical(logits=other)).mean(),
     "masked": lambda z, other, y: (
         (z - other).square() * (y > 99)[..., None] * torch.linspace(0, 1, 4, device=y.device)[:, None, None]
     ).mean(),
@@ -196,6 +205,22 @@ def test_the_kernel_follows_views_and_selections(kind):
         return CHUNKED[kind](model(batch[0]), batch[1])
 
     compare_on("cuda", tower(1, outputs=512), labelled(), ["chunked_loss"], loss=loss, optimizer=sgd, fidelity="exact")
+
+
+@pytest.mark.parametrize("change", ["frozen", "swapped"])
+def test_a_weight_that_changes_before_its_logits_are_used(change):
+    def loss(model, batch):
+        weight = model.student[-1].weight
+        before = weight.data
+        weight.requires_grad_(change != "frozen")
+        weight.data = model.teacher[-1].weight.data if change == "swapped" else before
+        with torch.set_grad_enabled(change == "frozen"):
+            other = model.student(batch[0].flip(0))
+        weight.requires_grad_(True)
+        weight.data = before
+        return F.mse_loss(model.student(batch[0]), other)
+
+    assert compare(two_models(), labelled(), loss=loss, strategies=["chunked_loss"], tolerance=1e-4).share < 0.5
 
 
 def test_a_teacher_under_inference_mode():

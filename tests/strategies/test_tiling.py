@@ -133,6 +133,9 @@ MIXING = {
     "positions": lambda: Code(rotary),
     "length": lambda: Code(lambda x, y: x + y * 12 / y.shape[1] / len(y)),
     "a branch on the data": lambda: Code(lambda x, y: y.tanh() if y.max() > 1 else y),
+    "a scatter into one sample": lambda: Code(lambda x, y: y.scatter(2, torch.zeros(1, 1, 1, dtype=torch.int64), 5.0)),
+    "an empty selection": lambda: Code(lambda x, y: y + y[x[:, 0, 0] > 99].tanh().sum()),
+    "bags": lambda: Around(nn.EmbeddingBag(2, WIDTH), lambda layer, x: layer((x.flatten(0, 1) > 0).long()).view_as(x)),
     "sorting": lambda: Code(lambda x, y: x + y.sort(1).values),
     "fourier": lambda: Code(lambda x, y: x + torch.fft.fft(y, dim=1).real / 8),
     "a write through a view": lambda: Code(writes_through_a_view),
@@ -299,6 +302,13 @@ def changes_an_operand(x, y):
     return result
 
 
+def changes_an_operand_unseen(x, y):
+    scale = torch.ones(WIDTH)
+    result = y + scale
+    scale.numpy()[:] = 2
+    return result
+
+
 def changes_a_small_view(x, y):
     first = y[:, 0]
     first.cumsum(0)
@@ -317,6 +327,7 @@ def changes_a_small_view(x, y):
         hooked,
         hooked_late,
         changes_an_operand,
+        changes_an_operand_unseen,
         changes_a_small_view,
     ],
     ids=lambda function: function.__name__,

@@ -9,7 +9,7 @@ from torch import Tensor
 from lean_trainer._core import _torch
 from lean_trainer._core.guards import known_row_wise, row_observer
 from lean_trainer._step.lazy.axes import Axis
-from lean_trainer._step.lazy.graph import Operation, Value, Version, has_changed, upstream
+from lean_trainer._step.lazy.graph import Operation, Value, Version, upstream
 from lean_trainer._step.lazy.program import CHANGED, Chain, run_tiled
 from lean_trainer._step.lazy.rules import HEAVY
 
@@ -59,7 +59,7 @@ def _finest_first(value: Value) -> list[Axis]:
 def _compute_together(values: list[Value], changing: Container[int]) -> None:
     scope, first, before = values[0].scope, values[0].operation, upstream(values)
     assert scope is not None and first is not None
-    if has_changed(before):
+    if any(map(Value.has_changed, before)):
         raise scope.refusal(CHANGED, frozenset().union(*(value.seeds for value in values)))
     pending = [value for value in before if value.operation]
     inner = [value for value in pending if value.base is None and value not in values]

@@ -40,6 +40,8 @@ def cut(operation: Operation, results: Sequence[Value], tile_bytes: float) -> li
 
 def _options(operation: Operation, result: Value, tile_bytes: float) -> Iterator[tuple[Axis, Cut, list[Value]]]:
     for axis, edges, selects in dict.fromkeys(_ways(operation, result.shape)):
+        if axis.length > 1 and not result.numel:
+            continue
         before, needed = [], []
         for value, edge in zip(operation.inputs, edges, strict=True):
             # An entry that is read twice must not get two draws.

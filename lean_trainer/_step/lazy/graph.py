@@ -17,6 +17,7 @@ from torch import Tensor
 
 from lean_trainer._core import _torch
 from lean_trainer._core.errors import Unsuitable
+from lean_trainer._core.guards import agree, sample_of
 from lean_trainer._core.memory.storages import storage_ids
 from lean_trainer._core.state.reachable import Writes
 from lean_trainer._step.lazy import rules
@@ -26,6 +27,7 @@ from lean_trainer._step.setup import CompiledBlocks
 _numbers = itertools.count()
 #: A value that has at most this share of the bytes of the widest one before it costs little to keep whole.
 _NARROW = 1 / 8
+_SAMPLES = 64
 
 
 @dataclass(eq=False)
@@ -40,13 +42,15 @@ class Scope:
     draws: bool | None = False
     #: Whether two tiles stand for all, where only the memory is measured.
     sampled: bool = False
-    #: Whether the backward pass checks that it repeats the forward pass's draws.
+    #: Whether to check that what the tiles read stays as it is, and that the backward pass repeats their draws.
     checking: bool = False
     #: May give the sum of a cross-entropy's terms and of their weights, by a kernel of its own.
     fused_loss: Callable[[Value, Tensor, dict[str, Any]], tuple[Tensor, Tensor] | None] | None = None
     compiler: CompiledBlocks | None = None
     #: The hooks on saved tensors from its start. Others may belong to a region that is recomputed without lazy tensors.
     hooks: Any = field(default_factory=_torch.saved_tensor_hooks)
+    #: Whether a write goes by way of real tensors if others share its memory. Else those must not be read again.
+    careful: bool = False
     #: Whether anything has run in tiles.
     has_tiled: bool = False
     #: For each seed, the most elements that have been computed whole from it.
@@ -59,7 +63,7 @@ class Scope:
 
     def held(self) -> list[Value]:
         """What the user's code has a lazy tensor of, and is not computed, in the order of the pass."""
-        pending = {handle.value: handle.value.operation for handle in self.handles}
+        pending = {handle.value: handle.value.operation for handle in self.handles if not handle.stale}
         numbers = {value: (operation.number, value.index) for value, operation in pending.items() if operation}
         return sorted(numbers, key=numbers.__getitem__)
 
@@ -101,6 +105,8 @@ class Handle:
 
     def __init__(self, value: Value) -> None:
         self.value = value
+        #: Whether its memory has been written to through another handle, which its value does not show.
+        self.stale = False
         value.aliases.handles.add(self)
         if value.scope:
             value.scope.handles.add(self)
@@ -143,7 +149,8 @@ class Value:
         self.nbytes = self.numel * dtype.itemsize
         self.requires_grad = False
         self.tensor: Tensor | None = None
-        self.version = 0
+        self._marks: object = None
+        self._contents: list[Tensor] = []
         #: While it is not computed: its operation, which of that one's results it is, and the ways to tile it.
         self.operation: Operation | None = None
         self.index = 0
@@ -165,9 +172,20 @@ class Value:
         return value
 
     def resolve(self, tensor: Tensor) -> None:
-        self.tensor, self.version, self.requires_grad = tensor, _torch.version(tensor), tensor.requires_grad
+        self.tensor, self._marks, self.requires_grad = tensor, _marks_of(tensor), tensor.requires_grad
         self.operation, self.cuts, self.aliases.real = None, {}, True
         self.random = False
+
+    def has_changed(self) -> bool:
+        """Whether its real tensor has been written to, given other data or frozen since it was recorded."""
+        if self.tensor is None:
+            return False
+        rewritten = self._contents and not agree(self._contents, contents_of(self.tensor))
+        return bool(rewritten) or _marks_of(self.tensor) != self._marks
+
+    def note_contents(self) -> None:
+        """A write through `.data` or NumPy, or to an inference tensor, shows only in them."""
+        self._contents = contents_of(self.real)
 
     @property
     def real(self) -> Tensor:
@@ -273,9 +291,15 @@ def _outline(leaf: Any) -> Any:
     return tuple(map(_outline, leaf)) if type(leaf) is list else (type(leaf), leaf)
 
 
-def has_changed(values: Iterable[Value]) -> bool:
-    """Whether a real tensor among them has been written to since it was recorded."""
-    return any(value.tensor is not None and _torch.version(value.tensor) != value.version for value in values)
+def contents_of(tensor: Tensor) -> list[Tensor]:
+    """A few of its entries, and its norm."""
+    with _torch.unobserved(), _torch.without_function_modes():
+        plain = tensor.detach()
+        return [*sample_of(plain, _SAMPLES), *([plain.norm()] if plain.is_floating_point() else [])]
+
+
+def _marks_of(tensor: Tensor) -> object:
+    return _torch.version(tensor), tensor.requires_grad, storage_ids(tensor)
 
 
 def upstream(values: Iterable[Value]) -> list[Value]:

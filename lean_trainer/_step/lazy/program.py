@@ -16,7 +16,7 @@ from lean_trainer._core.memory.storages import storage_ids
 from lean_trainer._core.tensors import full_dtype
 from lean_trainer._step.lazy.axes import Axis, Rows, Shape, Tiles, count_of, tile_shape
 from lean_trainer._step.lazy.cuts import reshapes
-from lean_trainer._step.lazy.graph import Cut, Edge, Operation, Scope, Value, Version, upstream
+from lean_trainer._step.lazy.graph import Cut, Edge, Operation, Scope, Value, Version, contents_of, upstream
 from lean_trainer._step.lazy.primitives import TiledLinear
 from lean_trainer._step.setup import FP32_SUM_PASSES
 
@@ -138,6 +138,7 @@ class Program:
         self._key = _key_of(chain, places) if self._compiler else None
         self._samples: list[Tensor] = []
         self._versions: list[Version] = []
+        self._contents: list[Tensor] = []
 
     def forward(self, tensors: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         """Fills the outputs."""
@@ -162,9 +163,11 @@ class Program:
     def watch(self, tensors: Sequence[Tensor]) -> None:
         """Hooks on saved tensors switch autograd's own check for writes off."""
         self._versions = list(map(Version, tensors))
+        self._contents = [part for tensor in tensors for part in contents_of(tensor)] if self._checking else []
 
     def backward(self, tensors: Sequence[Tensor], needs: Sequence[bool], grads: Sequence[Any]) -> list[Tensor | None]:
-        if any(version.changed() for version in self._versions):
+        rewritten = self._contents and not agree(self._contents, [part for t in tensors for part in contents_of(t)])
+        if rewritten or any(version.changed() for version in self._versions):
             raise Unsuitable(self._strategy, CHANGED)
         given = [(at, Tiles(grad, self._outputs[at][1])) for at, grad in enumerate(grads) if grad is not None]
         totals: dict[int, Tensor] = {}

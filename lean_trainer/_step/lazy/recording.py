@@ -13,11 +13,14 @@ from lean_trainer._core.tensors import HOST
 from lean_trainer._step.lazy import cuts, rules
 from lean_trainer._step.lazy.graph import Handle, Operation, Scope, Value
 
+STALE = "a tensor is read after a write to another view of it"
 DRAWS = "it draws random numbers"
 _MOST_CACHED = 20_000
 _UNRECORDABLE = {
     torch.Tag.nondeterministic_seeded, torch.Tag.data_dependent_output, torch.Tag.inplace_view,
 }  # fmt: skip
+#: One reads strides, and torch picks the other because proxies need no gradient.
+_FOR_REAL_TENSORS = ("as_strided", "_embedding_bag_forward_only")
 #: By an operation's signature: the shape, strides and dtype of each result.
 _outlines: dict[Any, list[tuple[Any, ...]]] = {}
 
@@ -40,12 +43,14 @@ class Recording:
     #: May return an operator's result by way of others, or else None.
     rewrite: Callable[[Any, Sequence[Any], dict[str, Any]], Any]
     entries: list[Recorded] = field(default_factory=list)
-    #: The handles that have been written to, each with its value from before.
-    written: list[tuple[Handle, Value]] = field(default_factory=list)
+    #: The handles that have been written to, each with its value from before and the handles that went stale.
+    written: list[tuple[Handle, Value, list[Handle]]] = field(default_factory=list)
 
     def undo(self) -> None:
-        for handle, value in reversed(self.written):
+        for handle, value, others in reversed(self.written):
             handle.rebind(value)
+            for other in others:
+                other.stale = False
 
     def proxy(self, handle: Handle) -> "Proxy":
         value = handle.value
@@ -56,7 +61,7 @@ class Recording:
     def record(self, op: Any, *args: Any, **kwargs: Any) -> Any:
         operation = Operation(op, list(map(_value_of, args)), {key: _value_of(leaf) for key, leaf in kwargs.items()})
         if operation.in_place:
-            _check_write(operation, args[0])
+            _check_write(operation, args[0], careful=self.scope.careful)
         device = kwargs.get("device") or next((v.device for v in operation.inputs if v.device != HOST), HOST)
         results = [Value(shape, stride, dtype, device) for shape, stride, dtype in _outline_of(operation)]
         lazy = [value for value in operation.inputs if value.cuts]
@@ -70,8 +75,12 @@ class Recording:
             self._describe(result, operation, index, [value for value in lazy if value not in needs])
         self.entries.append(Recorded(operation, results, needs))
         if operation.in_place:
-            self.written.append((args[0].handle, args[0].handle.value))
-            args[0].handle.rebind(results[0])
+            handle = args[0].handle
+            others = [other for other in handle.value.aliases.handles if other is not handle and not other.stale]
+            self.written.append((handle, handle.value, others))
+            handle.rebind(results[0])
+            for other in others:
+                other.stale = True
             return args[0]
         proxies = tuple(self.proxy(Handle(result)) for result in results)
         return proxies[0] if len(proxies) == 1 else proxies
@@ -107,21 +116,23 @@ class Proxy(Tensor):
         expected = [0] if _torch.op_name(op).endswith("_") else []
         if op.namespace != "aten" or writes != expected or not _UNRECORDABLE.isdisjoint(op.tags):
             raise Unrecordable
-        if _torch.op_name(op) == "as_strided" or not _torch.op_returns_tensors(op):
+        if _torch.op_name(op) in _FOR_REAL_TENSORS or not _torch.op_returns_tensors(op):
             raise Unrecordable
         return recording.record(op, *args, **kwargs)
 
 
 def _value_of(leaf: Any) -> Any:
+    if isinstance(leaf, Proxy) and leaf.handle.stale:
+        raise Unrecordable
     if isinstance(leaf, Tensor):
         return leaf.handle.value if isinstance(leaf, Proxy) else Value.of(leaf)
     return list(map(_value_of, leaf)) if isinstance(leaf, list | torch.Size) else leaf
 
 
-def _check_write(operation: Operation, target: Any) -> None:
-    """A write is recorded as a new value, which is right only where nothing else can see that memory."""
+def _check_write(operation: Operation, target: Any, *, careful: bool) -> None:
+    """A write is recorded as a new value, which is right only where nothing else reads that memory afterwards."""
     value = operation.inputs[0]
-    alone = isinstance(target, Proxy) and not value.aliases.real and len(value.aliases.handles) == 1
+    alone = isinstance(target, Proxy) and not (value.aliases.real or (careful and len(value.aliases.handles) > 1))
     needs_grad = operation.grad and any(each.requires_grad for each in operation.inputs)
     if not (alone and value.cuts) or value.requires_grad != needs_grad:
         raise Unrecordable

@@ -74,6 +74,12 @@ def _along(call: Call) -> list[Dims] | None:
     return [_without(len(shape), dims) for shape in call.shapes] if dims and agree else None
 
 
+def _scatter(call: Call) -> list[Dims]:
+    """An index that is shorter in some dimension is not broadcast, but leaves the rest alone."""
+    uneven = [dim for dim in range(call.ndim) if len({shape[dim] for shape in call.shapes if shape}) > 1]
+    return [_without(len(shape), [call.named["dim"], *uneven]) for shape in call.shapes]
+
+
 def _along_first(call: Call) -> list[Dims]:
     return _first_only(call, _without(call.ndim, [call.named["dim"]]))
 
@@ -159,7 +165,8 @@ _RULES = _table(
     (_pointwise, "floor_divide rsub"),
     (_pointwise_loss, POINTWISE_LOSSES),
     (_along, "_softmax _safe_softmax _log_softmax cumsum cumprod logcumsumexp cummax cummin sort topk glu flip roll"),
-    (_along, "slice cat gather scatter scatter_add scatter_reduce"),
+    (_along, "slice cat gather"),
+    (_scatter, "scatter scatter_add scatter_reduce"),
     (_along_first, "index_select index_fill"),
     (_reduction, "sum nansum mean prod logsumexp var std var_mean std_mean linalg_vector_norm norm any all select"),
     (_reduction, "max min amax amin aminmax argmax argmin median kthvalue count_nonzero"),

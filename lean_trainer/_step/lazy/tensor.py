@@ -19,7 +19,7 @@ from lean_trainer._step.lazy.axes import Axis
 from lean_trainer._step.lazy.computing import compute, run
 from lean_trainer._step.lazy.graph import Cut, Edge, Handle, Operation, Scope, Value, upstream
 from lean_trainer._step.lazy.program import CHANGED
-from lean_trainer._step.lazy.recording import Proxy, Recorded, Recording
+from lean_trainer._step.lazy.recording import STALE, Proxy, Recorded, Recording
 from lean_trainer._step.lazy.rewrites import FUNCTIONS, rewrite
 
 _METADATA = frozenset({
@@ -54,6 +54,12 @@ class LazyTensor(Deferred):
         if subject in _METADATA and args and _is_pending(args[0]):
             with _torch.as_plain_tensors():
                 return func(*args, **kwargs)
+        for tensor in tensors_in((args, kwargs)):
+            if isinstance(tensor, LazyTensor) and tensor.handle.stale and (scope := tensor.handle.value.scope):
+                raise scope.refusal(STALE)
+        if func is Tensor.__setitem__ and (mask := _filled_part(*args)) is not None:
+            args[0].masked_fill_(mask, args[2])
+            return None
         if _torch.inside_custom_function():
             for value in _values_in((args, kwargs)):
                 if value.requires_grad and value.scope:
@@ -133,6 +139,8 @@ def seed(tensor: Tensor, scope: Scope, name: str, most_rows: Mapping[Axis, int])
     """The tensor as the start of a chain, which can be tiled along these axes."""
     with _torch.without_function_modes():
         source = Value.of(tensor)
+    if scope.checking:
+        source.note_contents()
     value = Value(source.shape, source.stride, source.dtype, source.device)
     value.operation, value.scope, value.seeds = Operation(primitives.seed, [source], {}), scope, frozenset([name])
     value.requires_grad, value.aliases = source.requires_grad, source.aliases
@@ -146,6 +154,8 @@ def seed(tensor: Tensor, scope: Scope, name: str, most_rows: Mapping[Axis, int])
 def recording(scope: Scope) -> Iterator[Scope]:
     """At the end, what is still held is computed, before the weights that it is made from can change."""
     yield scope
+    if any(handle.stale for handle in scope.handles):
+        raise scope.refusal(STALE)
     compute(scope.held())
     if any(version.changed() for aliases in scope.copied for version in aliases.versions):
         raise scope.refusal(CHANGED, scope.largest)
@@ -175,6 +185,22 @@ def _called(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     compute(values, as_views=name in _ON_THE_OBJECT or name == "__set__")
     result = func(*made_real(args), **made_real(kwargs))
     return args[0] if writes and args and isinstance(args[0], LazyTensor) and result is args[0].held() else result
+
+
+def _filled_part(tensor: Any, key: Any, value: Any) -> Tensor | None:
+    """The mask for an assignment of one number to what a mask picks, or to some entries of the last dimension."""
+    if not (_is_pending(tensor) and isinstance(value, int | float)):
+        return None
+    if isinstance(key, Tensor) and key.dtype is torch.bool and key.device == tensor.device:
+        return key[(..., *[None] * (tensor.ndim - key.ndim))] if key.shape == tensor.shape[: key.ndim] else None
+    *leading, last = key if isinstance(key, tuple) and key else (None, None)
+    whole = [item is Ellipsis or (isinstance(item, slice) and item == slice(None)) for item in leading]
+    reaches_last = any(item is Ellipsis for item in leading) or len(leading) == tensor.ndim - 1
+    if not (all(whole) and reaches_last and len(leading) < tensor.ndim and isinstance(last, int | slice | list)):
+        return None
+    mask = torch.zeros(tensor.shape[-1], dtype=torch.bool, device=tensor.device)
+    mask[last] = True
+    return mask
 
 
 def _reads(value: Value, storages: set[int]) -> bool:
@@ -210,7 +236,9 @@ def _recorded(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             torch.set_grad_enabled(grad)  # Until inference mode is restored, which sets it too.
             result = FUNCTIONS.get(func, func)(*map_leaves(proxy, args), **map_leaves(proxy, kwargs))
         results = list(tensors_in(result))
-        if not (results and all(isinstance(each, Proxy) for each in results)):
+        # A function that has written through a view of its argument must leave that argument right.
+        spoilt = any(each.handle.stale for _, each in given.values())
+        if spoilt or not (results and all(isinstance(each, Proxy) for each in results)):
             raise TypeError("the result is no tensor")
     except Exception as error:  # The real call raises it again if it is the user's.
         tape.undo()
@@ -244,8 +272,10 @@ def _settle(entry: Recorded, scope: Scope) -> None:
         return
     compute(entry.needs)
     for value in operation.inputs:
-        if value.tensor is not None and scope.may_change(value.tensor):
-            value.resolve(value.tensor.clone())
+        if value.tensor is not None and value.scope is None:
+            value.resolve(_as_it_is_now(value.tensor, scope))
+            if scope.checking:
+                value.note_contents()
     if operation.draws:
         with _torch.unobserved():
             operation.seed = int(torch.randint(1 << 62, (), device=HOST))
@@ -256,6 +286,14 @@ def _settle(entry: Recorded, scope: Scope) -> None:
         for result in results:
             result.shadow = shadows if isinstance(shadows, Tensor) else shadows[result.index]
     compute(result for result in results if any(axis.length <= 1 for axis in result.cuts))
+
+
+def _as_it_is_now(tensor: Tensor, scope: Scope) -> Tensor:
+    """A weight may be frozen, unfrozen or given other data before the operator runs."""
+    with _torch.without_function_modes(), torch.inference_mode(False), torch.enable_grad():
+        if scope.may_change(tensor) or tensor.is_inference():
+            return tensor.clone()
+        return tensor if not tensor.is_leaf else tensor[...] if tensor.requires_grad else tensor.detach()
 
 
 def _shadow(value: Value) -> Tensor:

@@ -12,7 +12,7 @@ from lean_trainer._core import kernels
 from lean_trainer._core.errors import Unsuitable
 from lean_trainer._core.guards import known_row_wise
 from lean_trainer._step.lazy.cuts import reshapes
-from lean_trainer._step.lazy.graph import Operation, Value, has_changed, upstream
+from lean_trainer._step.lazy.graph import Operation, Value, upstream
 from lean_trainer._step.lazy.primitives import add_product
 from lean_trainer._step.lazy.program import ALIGNMENT
 from lean_trainer._step.lazy.rules import SELECTIONS
@@ -77,6 +77,8 @@ def fused_loss(logits: Value, target: Tensor, options: dict[str, Any]) -> tuple[
     plain_classes = classes is None or not (smoothing or classes.requires_grad)
     if not (suits and plain_classes and _works(logits.device, dtype, weight.shape[0])):
         return None
+    for value in upstream([logits]):
+        value.bypassed = True
     hidden, target = _tokens(head, rearrangements), target.reshape(-1)
     counted = target != options["ignore_index"]
     classes = (
@@ -91,7 +93,7 @@ def fused_loss(logits: Value, target: Tensor, options: dict[str, Any]) -> tuple[
 def _head_behind(logits: Value) -> tuple[Operation, list[Value]] | None:
     """The head's call and the views and selections since, unless anything else but a cast has touched the logits."""
     value, classes, rearrangements = logits, 1, list[Value]()
-    if not (logits.requires_grad and torch.is_grad_enabled()) or has_changed(upstream([logits])):
+    if not (logits.requires_grad and torch.is_grad_enabled()) or any(map(Value.has_changed, upstream([logits]))):
         return None
     while (operation := value.operation) and operation.name != "linear":
         source = operation.inputs[0]

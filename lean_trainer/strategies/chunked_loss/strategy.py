@@ -13,6 +13,7 @@ from lean_trainer._core.patching import patched
 from lean_trainer._planner.strategy import BuiltInStrategy, PlanSituation, Strategy
 from lean_trainer._step.lazy.axes import Axis
 from lean_trainer._step.lazy.graph import Scope
+from lean_trainer._step.lazy.recording import STALE
 from lean_trainer._step.lazy.tensor import LazyTensor, can_seed, made_real, recording, refuse_escapes, seed
 from lean_trainer._step.setup import StepSetup
 from lean_trainer.strategies.chunked_loss.cross_entropy import NAME, chunk_size, fused_loss
@@ -40,6 +41,7 @@ class ChunkedLoss(BuiltInStrategy):
         self._heads: tuple[str, ...] = ()
         #: The heads whose logits have turned out to be needed whole.
         self._whole: tuple[str, ...] = ()
+        self._careful = False
 
     def options(self, situation: PlanSituation) -> Sequence[Strategy]:
         if self.is_noop:
@@ -63,6 +65,8 @@ class ChunkedLoss(BuiltInStrategy):
     def amended_for(self, error: Exception, *, required: bool) -> Strategy | None:
         if not isinstance(error, Unsuitable) or self.is_noop:
             return None
+        if error.reason == STALE and not self._careful:
+            return self.with_settings(_careful=True)
         if isinstance(error, _SomeWhole) and (new := [name for name in error.modules if name not in self._whole]):
             return self.with_settings(_whole=(*self._whole, *new))
         return self.with_settings(is_noop=True) if required else None
@@ -70,7 +74,7 @@ class ChunkedLoss(BuiltInStrategy):
     @contextmanager
     def apply(self, setup: StepSetup) -> Iterator[None]:
         """With few classes it saves nothing and is marked `is_noop`, but a user who names it still gets it."""
-        heads, modules = _LazyHeads(setup), setup.state.named_modules()
+        heads, modules = _LazyHeads(setup, self._careful), setup.state.named_modules()
         present = [name for name in self._heads if name in modules]
         setup.forward_contexts.append(lambda: heads.forward_pass(checking=setup.trial and bool(present)))
         with ExitStack() as stack:
@@ -112,8 +116,8 @@ def _likely_heads(model: nn.Module, modules: Mapping[str, nn.Module], linears: M
 
 
 class _LazyHeads:
-    def __init__(self, setup: StepSetup) -> None:
-        self.setup = setup
+    def __init__(self, setup: StepSetup, careful: bool) -> None:
+        self.setup, self._careful = setup, careful
         self.scope: Scope | None = None
         #: For each call in this pass, by its seed's name: the head, and the number of its logits.
         self.calls: dict[str, tuple[str, int]] = {}
@@ -125,7 +129,8 @@ class _LazyHeads:
     @contextmanager
     def forward_pass(self, *, checking: bool) -> Iterator[None]:
         scope = Scope(NAME, self.setup.state.written, fused_loss=None if self.setup.evaluating else fused_loss)
-        scope.sampled = self.setup.samples_tiles
+        scope.sampled, scope.careful = self.setup.samples_tiles, self._careful
+        scope.checking = self.setup.checking and self.setup.trial  # A real step must not wait for the device.
         self.scope, self.calls = scope, {}
         try:
             with recording(scope):
