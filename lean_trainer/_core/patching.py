@@ -54,6 +54,11 @@ def _method(around: Callable[..., Any]) -> Callable[..., Any]:
     return forward
 
 
+def without_numbers(name: str) -> str:
+    """The same for the modules that have one place in each of a list's blocks."""
+    return ".".join("*" if part.isdecimal() else part for part in name.split("."))
+
+
 def can_patch(module: nn.Module) -> bool:
     """False for TorchScript, whose `forward` is not a Python function."""
     return inspect.isfunction(_torch.forward_of(module))

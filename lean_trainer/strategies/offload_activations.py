@@ -58,6 +58,7 @@ class OffloadActivations(BuiltInStrategy):
         offloader = ActivationOffloader(nn.ModuleList(setup.state.models()), setup.device, self._quota)
         setup.forward_contexts.append(offloader.forward_pass)
         setup.holders.append(offloader.hold)
+        stack.callback(offloader.close)
 
 
 class _Arena:
@@ -130,6 +131,10 @@ class ActivationOffloader:
         self._entries.clear()
         self._last, self._bytes = None, 0
         yield
+
+    def close(self) -> None:
+        """The next plan needs the host's memory before the garbage collector would free it."""
+        self._arena = _Arena()
 
     def hold(self, tensor: Tensor) -> Callable[[], Tensor] | None:
         plain = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested

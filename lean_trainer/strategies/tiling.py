@@ -1,6 +1,5 @@
 """Runs what keeps samples or tokens apart a tile at a time: sequence tiling in a block, and GradCache in an encoder."""
 
-import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from math import ceil, prod
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 
 from lean_trainer._core.errors import Unsuitable
 from lean_trainer._core.memory.sizes import format_bytes
-from lean_trainer._core.patching import can_patch, patched
+from lean_trainer._core.patching import can_patch, patched, without_numbers
 from lean_trainer._planner.strategy import BuiltInStrategy, PlanSituation, Strategy
 from lean_trainer._step.lazy.axes import Axis
 from lean_trainer._step.lazy.graph import Scope
@@ -96,7 +95,7 @@ class Tiling(BuiltInStrategy):
         setup.tile_bytes = self._tile_bytes
         setup.spares_cache = True  # A generation cache would keep every key and value whole.
         for name, module in modules.items():
-            kind = f"{re.sub('[0-9]+', '*', name)}:{type(module).__name__}"  # What fails in one block fails in all.
+            kind = f"{without_numbers(name)}:{type(module).__name__}"  # What fails in one block fails in all.
             if kind not in self._avoid and can_patch(module) and _has_own_weights(module):
                 stack.enter_context(patched(module, _run_layer, tiler, kind))
         if self._by_block:

@@ -228,6 +228,19 @@ def test_a_teacher_under_inference_mode():
     assert compare(two_models(), labelled(), loss=loss, strategies=["chunked_loss"], tolerance=1e-4).share < 0.5
 
 
+def test_a_wide_layer_in_every_block_is_no_head():
+    class Adapted(nn.Module):
+        def __init__(self, width):
+            super().__init__()
+            self.down, self.up = nn.Linear(width, 2), nn.Linear(2, 3 * width)
+
+        def forward(self, x):
+            return x + self.up(self.down(x)).cumsum(0).cumsum(1)[..., ::3] / 400
+
+    run = compare(tower(2, outputs=512, block=Adapted), labelled(), strategies=["chunked_loss"])
+    assert run.result.plan.strategies[0].describe() == "computes the logits a chunk at a time"
+
+
 def test_the_plan_names_a_head_whose_logits_are_needed_whole():
     loss = with_teacher(lambda z, other, y: F.mse_loss(z, other.cumsum(0).cumsum(1) / 100))
     run = compare(two_models(), labelled(), loss=loss, strategies=["chunked_loss"], tolerance=1e-4)

@@ -1,11 +1,12 @@
 """Activations, weights and state on the host. Each test runs on a pretended GPU, and on a real one if there is one."""
 
 import copy
+import gc
 
 import pytest
 import torch
 import torch.nn.functional as F
-from internals import HOST_MEMORY, LARGEST_CHUNK, HostSource, Shards, Weights, WeightStream, World, _Arena, host
+from internals import HOST_MEMORY, LARGEST_CHUNK, HostSource, Shards, Weights, WeightStream, World, _Arena, _pool, host
 from support import (
     TOLERANCE,
     Language,
@@ -324,3 +325,20 @@ def test_the_inputs_of_recomputed_blocks_leave_the_device(pretend_gpu):
         compare_on("cpu", model, batches, ["checkpointing", *more]).peak_bytes for more in ([], ["offload_activations"])
     )
     assert offloaded < 0.85 * kept
+
+
+def test_a_plan_that_has_ended_holds_no_locked_activations(pretend_gpu):
+    gc.collect()
+    gc.disable()
+    try:
+        before = len(_pool.lent)
+        compare_on("cpu", Language(width=64), tokens(2, 300), ["offload_activations", "chunked_loss"], fidelity="exact")
+        assert len(_pool.lent) == before
+    finally:
+        gc.enable()
+
+
+def test_the_hosts_last_memory_is_not_locked(pretend_gpu, monkeypatch):
+    monkeypatch.setattr(HOST_MEMORY, lambda: (10**9, 10**11))
+    with pytest.raises(torch.OutOfMemoryError, match="host has no room"):
+        host.pinned_like(torch.empty(1 << 23, device="meta"))

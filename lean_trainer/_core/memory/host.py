@@ -14,8 +14,11 @@ from torch import Tensor
 
 from lean_trainer._core import _torch
 from lean_trainer._core.errors import warn
+from lean_trainer._core.memory.sizes import format_bytes
 
 _ROOT = Path("/")
+#: From this size on, a buffer is locked only if that leaves a reserve of the host's memory.
+_LARGE, _RESERVED_SHARE, _MOST_RESERVED = 1 << 24, 0.04, 4 << 30
 #: By file system: its usual mount, the files with a limit, and the entries of `memory.stat` that cannot be dropped.
 _CGROUPS = {
     "cgroup2": ("sys/fs/cgroup", ("memory.max", "memory.high"), ("anon", "shmem")),
@@ -98,8 +101,8 @@ class _Pool:
         if self.spare and self.spare.get(size):
             _synchronize()
             return self.spare[size].pop()
-        if self.spare and size > host_memory()[0] // 4:
-            self.spare.clear()
+        if self.spare or size >= _LARGE:
+            self._make_room(size)
         pages = _LockedPages(-1, size, access=mmap.ACCESS_COPY)
         # Huge pages lock faster, and a loader's forked workers must not copy locked ones.
         for advice in ("MADV_HUGEPAGE", "MADV_DONTFORK"):
@@ -117,6 +120,16 @@ class _Pool:
                 "memory, which is slower."
             )
         return pages
+
+    def _make_room(self, size: int) -> None:
+        """Locked pages cannot be swapped out, so the system would kill the process once they fill its memory."""
+        available, total = host_memory()
+        reserve = min(_RESERVED_SHARE * total, _MOST_RESERVED)
+        if self.spare and 4 * size > available - reserve:
+            self.spare.clear()
+            available = host_memory()[0]
+        if size >= _LARGE and size > available - reserve:
+            raise torch.OutOfMemoryError(f"The host has no room to offload another {format_bytes(size)}.")
 
     def give(self, pages: _LockedPages) -> None:
         self.lent.pop(pages.address, None)

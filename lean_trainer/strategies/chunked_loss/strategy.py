@@ -1,5 +1,6 @@
 """Keeps a large vocabulary's logits from ever existing whole. Each output layer, or head, returns a lazy tensor."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from math import ceil, prod
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 
 from lean_trainer._core import _torch
 from lean_trainer._core.errors import Unsuitable
-from lean_trainer._core.patching import patched
+from lean_trainer._core.patching import patched, without_numbers
 from lean_trainer._planner.strategy import BuiltInStrategy, PlanSituation, Strategy
 from lean_trainer._step.lazy.axes import Axis
 from lean_trainer._step.lazy.graph import Scope
@@ -106,12 +107,16 @@ def _likely_heads(model: nn.Module, modules: Mapping[str, nn.Module], linears: M
     widest = max(linear.out_features for linear in linears.values())
     only_widest = sum(linear.out_features == widest for linear in linears.values()) == 1
 
-    def is_head(inputs: int, outputs: int) -> bool:
+    kinds = Counter(map(without_numbers, linears))
+
+    def is_head(name: str, inputs: int, outputs: int) -> bool:
+        if kinds[without_numbers(name)] > 1 and outputs not in vocabularies:  # Such as an adapter in every block.
+            return False
         feeds_another = outputs in widths or (outputs / 2 in widths and outputs not in vocabularies)  # As in a gate.
         wide = outputs >= inputs * (_WIDE if outputs in vocabularies else _VERY_WIDE)
         return not feeds_another and (wide or (only_widest and outputs == widest))
 
-    wide = [name for name, linear in linears.items() if is_head(linear.in_features, linear.out_features)]
+    wide = [name for name, linear in linears.items() if is_head(name, linear.in_features, linear.out_features)]
     return list(dict.fromkeys([*wide, *last]))
 
 
