@@ -16,7 +16,8 @@ from lean_trainer._planner.checks.repeatability import check_state
 from lean_trainer._planner.costs.profile import Profile
 from lean_trainer._planner.costs.profiled_step import ProfiledStep
 from lean_trainer._planner.costs.time_model import rates_of
-from lean_trainer._planner.costs.trace import Trace, Tracer
+from lean_trainer._planner.costs.trace import Trace
+from lean_trainer._planner.costs.tracer import Tracer
 from lean_trainer._planner.sandbox import Effects, leaving_no_trace, released, sandbox
 from lean_trainer._planner.strategy import Strategy
 from lean_trainer._step.forward import Forward, applied, arranged, working_dtypes

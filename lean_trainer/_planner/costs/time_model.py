@@ -18,7 +18,7 @@ from lean_trainer._core.memory.link import link_of
 from lean_trainer._core.memory.storages import bytes_touched, tensors_in
 from lean_trainer._core.tensors import SIXTEEN_BITS
 from lean_trainer._planner.costs.profile import Block, Profile
-from lean_trainer._planner.costs.trace import flops_of, kind_of
+from lean_trainer._planner.costs.tracer import flops_of, kind_of
 from lean_trainer._step.runtime import Timings
 
 #: A model's operators come with Python and autograd around them, which a bare one does not.
