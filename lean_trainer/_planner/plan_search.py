@@ -211,6 +211,7 @@ class PlanSearch:
     def least_peak(self, level: str) -> int | None:
         """A plan that exceeds its estimate may leave another the leanest, so that one is tried too."""
         peaks = self._peaks_of_leanest(level, [])
+        self.search_space.room = min(peaks, default=0)
         if self.offer_tiling(level, (1 - _SLACK) * min(peaks, default=math.inf)):
             peaks = self._peaks_of_leanest(level, sorted(peaks)[:1])
         return min(peaks, default=None)

@@ -1,7 +1,6 @@
 """From batches to a plan for training, or to a refusal that names the smallest budget."""
 
-import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -27,6 +26,7 @@ from lean_trainer._planner.explain.accounting import PlanOrigin, account_for
 from lean_trainer._planner.explain.notes import notes_on
 from lean_trainer._planner.explain.prices import price_list
 from lean_trainer._planner.explain.refusal import what_takes_the_memory
+from lean_trainer._planner.minimum import estimated_minimum, lack_of_host_memory, measured_minimum, raise_users_error
 from lean_trainer._planner.plan import Plan, fidelity_of
 from lean_trainer._planner.plan_search import PlanSearch, Tried
 from lean_trainer._planner.profiling import initialise_lazy_layers
@@ -38,12 +38,6 @@ from lean_trainer._step.job import Job
 T = TypeVar("T")
 #: If planning itself peaks this far above the plan's steps, the plan says so.
 _NOTABLE = 1.03
-#: Added to an estimate that is named as a budget without having been tried.
-_UNTRIED_MARGIN = 1.06
-#: An estimate this far above a budget is not mistaken enough for the plan to fit.
-_FAR_ABOVE = 1.25
-#: A smallest budget has been tried, and so has this share of it.
-_LOWER = 0.95
 
 
 @dataclass(frozen=True)
@@ -192,7 +186,7 @@ class Planner:
                 if level != levels[0]:
                     _warn_of_lower_fidelity(search, tried.candidate, levels[0])
                 return self._as_plan(search, tried, level, job.meter.room, request, compiled_before)
-            _raise_users_error(search)
+            raise_users_error(search)
             if request.tentative:
                 raise BudgetError("No plan fits.", job.meter.budget)
         if not (preferred or leaner or self._rejections) and (last := self._last):
@@ -273,11 +267,11 @@ class Planner:
         advice = []
         if not link.is_accelerator(job.device):
             with job.meter.off_the_record():
-                minimum, leanest = self._measured_minimum(search.batches, level)
+                minimum, leanest = measured_minimum(lambda limit: self._search(search.batches, limit), level)
         else:
             if search.leanest(level, untried=False, any_host=True) is None:  # Not even a profile fits the budget.
                 search.search_space.measure_all(level, on_host=True)
-            estimate, advice = _estimated_minimum(search, level), list(_lack_of_host_memory(search, level))
+            estimate, advice = estimated_minimum(search, level), list(lack_of_host_memory(search, level))
             if estimate is None and advice:
                 return BudgetError(f"No plan fits, whatever the budget.\n  {advice[0]}", job.meter.budget)
             minimum = estimate or 2 * job.weights.bytes_as_arrived() + job.meter.budget
@@ -295,36 +289,6 @@ class Planner:
             "Raise the budget, use smaller batches, or allow more through fidelity= and exclude=."
         )
         return BudgetError("\n  ".join([problem, *advice]), minimum)
-
-    def _measured_minimum(self, batches: Sequence[Any], level: str) -> tuple[int, Candidate | None]:
-        """On the CPU the budget is no physical limit, so the answer is tried before it is given."""
-        job, unlimited = self._job, self._search(batches, None)
-        if (peak := unlimited.least_peak(level)) is None:
-            _raise_users_error(unlimited)
-            raise torch.OutOfMemoryError("The step runs out of memory even without a limit.")
-        budget = max(math.ceil(peak * 1.006), math.ceil(job.meter.budget * 1.01), 1024)
-        split, whole = _leanest(unlimited, level, split=True), _leanest(unlimited, level, split=False)
-        for misses in range(20):
-            room = job.meter.room_in(budget)
-            if not job.optim.updates:  # A new run must also pay for converting the weights.
-                job.weights.hand_back(None)
-            # The proof of a split can take more than the step, and a search would try it again for each plan.
-            must_split = whole is None or whole.bytes > _FAR_ABOVE * room
-            unprovable = split and must_split and _lacks_room_for_proof(self._search(batches, room), split)
-            if not unprovable and (found := self._search(batches, room).fastest(level, room)):
-                break
-            budget = math.ceil(budget * (1.02 + 0.02 * misses))
-        else:
-            return budget, unlimited.leanest(level, untried=False)
-        # A search under a limit finds plans that one without does not, such as those with smaller tiles.
-        while (lower := int(budget * _LOWER)) > job.meter.budget and found.candidate.cost.floor_bytes() < lower:
-            room = job.meter.room_in(lower)
-            if not job.optim.updates:
-                job.weights.hand_back(None)
-            if not (leaner := self._search(batches, room).fastest(level, room)):
-                break
-            budget, found = lower, leaner
-        return budget, found.candidate
 
 
 def _candidate_for(search: PlanSearch, plan: Plan) -> Candidate | None:
@@ -347,52 +311,12 @@ def _candidate_for(search: PlanSearch, plan: Plan) -> Candidate | None:
     return candidate if is_same and candidate.fits_host else None
 
 
-def _raise_users_error(search: PlanSearch) -> None:
-    """If nothing ran, and not for lack of memory, the fault is in the user's model, loss or batch."""
-    entries = search.search_space.measured.values()
-    if not any(entry.profiled for entry in entries):
-        for entry in sorted(entries, key=lambda entry: len(entry.strategies)):
-            if entry.error and not isinstance(entry.error, torch.OutOfMemoryError | Unsuitable):
-                raise entry.error
-
-
 def _warn_of_lower_fidelity(search: PlanSearch, chosen: Candidate, level: str) -> None:
     changes = "; ".join(f"{s.name} ({s.describe()})" for s in chosen.strategies if not is_within(s.fidelity, level))
-    enough = _estimated_minimum(search, level)
+    enough = estimated_minimum(search, level)
     remedy = f"A budget of {format_bytes(enough, round_up=True)}" if enough else "A larger budget"
     warn(
         f"Nothing fits {format_bytes(search.job.meter.budget)} at {level!r} fidelity, so the plan goes down to "
         f"{fidelity_of(chosen.strategies)!r}: {changes}. {remedy} would avoid this; "
         f"fidelity={level!r} refuses instead."
     )
-
-
-def _estimated_minimum(search: PlanSearch, level: str) -> int | None:
-    meter, leanest = search.job.meter, search.leanest(level, untried=False)
-    if leanest is None:
-        return None
-    needed = max(leanest.bytes - min(0, leanest.profiled.correction), meter.room)
-    needed += leanest.cost.update().window  # How many fetched weights live at once is known only from a trial.
-    return math.ceil(needed * _UNTRIED_MARGIN) + meter.budget - meter.room
-
-
-def _leanest(search: PlanSearch, level: str, *, split: bool) -> Candidate | None:
-    spaces = search.search_space.spaces(level)
-    found = (space.leanest(lambda candidate: bool(candidate.cost.microbatch_rows) == split) for space in spaces)
-    return min(filter(None, found), key=lambda candidate: candidate.bytes, default=None)
-
-
-def _lacks_room_for_proof(search: PlanSearch, candidate: Candidate) -> bool:
-    try:
-        search.learn_how_losses_add(candidate)
-    except Exception as error:  # Any other failure is for the search to deal with.
-        return isinstance(released(error), torch.OutOfMemoryError)
-    return False
-
-
-def _lack_of_host_memory(search: PlanSearch, level: str) -> Iterator[str]:
-    bounded, free = search.leanest(level, untried=False), search.leanest(level, untried=False, any_host=True)
-    if free and not free.fits_host and (bounded is None or bounded.bytes > free.bytes):
-        needed, room = format_bytes(free.cost.host_bytes(), round_up=True), format_bytes(free.profiled.host_room)
-        lack = f"the leanest plan needs {needed} there, and {room} is available"
-        yield f"Offloading lacks host memory: {lack}. Free some."

@@ -64,6 +64,8 @@ class SearchSpace:
         self.added: list[str] = []
         #: Whether last resorts are on offer.
         self.offers_last_resorts = self._requires_last_resort = any(s.is_last_resort for s in constraints.required)
+        #: The bytes that options are sized for. Without a limit it is a guess, or 0.
+        self.room = limit or 0
         #: Once tiling is on offer: the names of the profiled strategies that it is tried with.
         self.tiled_on: frozenset[str] | None = None
 
@@ -88,7 +90,7 @@ class SearchSpace:
         own_optimizer = job.options.own_optimizer or (job.options.own_rate and not must_replace)
         traits = "double_backward" in self._traits, "phases" in self._traits
         known = job.model, job.device, job.facts, job.state, own_optimizer, profiled
-        return PlanSituation(*known, *traits, job.world, self._limit or 0)
+        return PlanSituation(*known, *traits, job.world, self.room)
 
     def allowed_options(self, strategy: Strategy, level: str, profiled: ProfiledStep | None) -> list[Strategy]:
         """Raises `Unsuitable` if there is none."""

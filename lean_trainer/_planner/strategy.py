@@ -43,7 +43,7 @@ class PlanSituation(Situation):
     #: Whether several optimizers take turns.
     has_phases: bool = False
     world: World = field(default_factory=World)
-    #: The bytes that the plan must fit, or 0 where the leanest plan is sought.
+    #: The bytes that the plan should fit, or 0 if that is not known.
     room: int = 0
 
     @property

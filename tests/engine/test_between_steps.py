@@ -137,7 +137,8 @@ def test_the_state_dict_of_a_replaced_optimizer_is_refused():
 def test_a_refused_batch_is_no_part_of_the_peak():
     model, (small,), (large,) = tower(1), classes(8, 1), classes(2048, 1)
     loss = functools.partial(default_loss, model)
-    with engine_for(model, 2 * plain_peak(model, [small]), fidelity="exact", exclude=["microbatch"]) as engine:
+    budget = 2 * plain_peak(model, [small])
+    with engine_for(model, budget, fidelity="exact", exclude=["microbatch", "tiling"]) as engine:
         with pytest.raises(BudgetError):
             engine.step(loss, large)
         engine.step(loss, small)

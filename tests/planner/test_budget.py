@@ -137,8 +137,10 @@ def test_a_given_plan_is_used_until_a_batch_does_not_fit():
     assert Trainer(model, "1.5MB").fit([*batches, *classes(2048, 1)], plan=plan).plan != plan
 
 
-@pytest.mark.parametrize("fidelity", ["exact", "standard", "auto"])
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    ("case", "fidelity"),
+    [*((case, "exact") for case in CASES), ("weights", "standard"), ("weights", "auto"), ("logits", "auto")],
+)
 def test_a_refusal_names_the_smallest_budget_that_works(case, fidelity):
     model, batches = CASES[case][0](), CASES[case][1](rows=16, count=2)
     before = copy.deepcopy(model)

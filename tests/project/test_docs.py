@@ -33,7 +33,7 @@ def what_samples_assume():
     scope |= {"torch": torch, "nn": torch.nn, "F": torch.nn.functional, "val_loader": classes(8)}
     scope |= {"teacher": tower(1), "generator": tower(1, outputs=8), "critic": tower(1, outputs=1)}
     dataset = [{"input_ids": ids, "labels": ids} for ids in torch.randint(32, (8, 6))]
-    return scope | {"language_model": Language(32, depth=1), "dataset": dataset}
+    return scope | {"__name__": "__main__", "language_model": Language(32, depth=1), "dataset": dataset}
 
 
 @pytest.mark.filterwarnings("ignore:.*starts afresh")

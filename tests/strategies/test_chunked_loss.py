@@ -1,6 +1,7 @@
 """Whatever is done to the logits, the chunked loss is the plain one."""
 
 import contextlib
+import copy
 import math
 
 import pytest
@@ -10,7 +11,9 @@ from support import (
     classes,
     compare,
     compare_on,
+    drift,
     in_force,
+    plain_loop,
     sgd,
     tower,
 )
@@ -226,6 +229,15 @@ def test_a_weight_that_changes_before_its_logits_are_used(change):
 def test_a_teacher_under_inference_mode():
     loss = with_teacher(TWO_HEADS["kl"], torch.inference_mode)
     assert compare(two_models(), labelled(), loss=loss, strategies=["chunked_loss"], tolerance=1e-4).share < 0.5
+
+
+def test_a_batch_that_is_chunked_and_one_that_is_not_are_weighted_alike():
+    model, inputs, targets = tower(1, outputs=512), torch.randn(17, 8), torch.randn(17, 512)
+    ours, reference = copy.deepcopy(model), copy.deepcopy(model)
+    plain_loop(reference, [(inputs, targets)])
+    batches = [(inputs[:16], targets[:16]), (inputs[16:], targets[16:])]
+    Trainer(ours, optimizer=sgd, accumulate=2, strategies=["chunked_loss"], fidelity="exact").fit(batches)
+    assert drift(ours, reference, model) < 1e-4
 
 
 def test_a_wide_layer_in_every_block_is_no_head():

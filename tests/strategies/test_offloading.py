@@ -6,7 +6,19 @@ import gc
 import pytest
 import torch
 import torch.nn.functional as F
-from internals import HOST_MEMORY, LARGEST_CHUNK, HostSource, Shards, Weights, WeightStream, World, _Arena, _pool, host
+from internals import (
+    HOST_MEMORY,
+    LARGEST_CHUNK,
+    LOCKED_BYTES,
+    HostSource,
+    Shards,
+    Weights,
+    WeightStream,
+    World,
+    _Arena,
+    _pool,
+    host,
+)
 from support import (
     TOLERANCE,
     Language,
@@ -264,6 +276,7 @@ def test_too_little_host_memory_is_refused_before_training(pretend_gpu, monkeypa
     start = flat(256, 24)
     model, size = copy.deepcopy(start), sum(parameter.nbytes for parameter in start.parameters())
     monkeypatch.setattr(HOST_MEMORY, lambda: (size // 4, 100 * size))
+    monkeypatch.setattr(LOCKED_BYTES, lambda: 0)  # What earlier tests still hold would count as room.
     with pytest.raises(BudgetError, match=r"lacks host memory: the leanest plan needs .* is available"):
         Trainer(model, int(1.5 * size), fidelity="exact").fit(values(4, 256))
     torch.testing.assert_close(model.state_dict(), start.state_dict(), rtol=0, atol=0)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
+from math import prod
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from lean_trainer._step.lazy.rules import POINTWISE_LOSSES
 _aten = torch.ops.aten
 _MEAN = 1  # torch's code for that reduction.
 #: Reductions that can be done in two stages, each with its first. Extremes would share a tie's gradient differently.
-_STAGED = {"sum": _aten.sum.dim_IntList, "mean": _aten.mean.dim}
+_STAGED = {"sum": _aten.sum.dim_IntList, "mean": _aten.sum.dim_IntList}
 _STAGED_WITHOUT_GRADIENT = {
     "max": _aten.amax.default, "amax": _aten.amax.default, "min": _aten.amin.default, "amin": _aten.amin.default,
     "any": _aten.any.dims, "all": _aten.all.dims,
@@ -151,10 +152,11 @@ def _in_stages(op: Any, tensor: Proxy, named: dict[str, Any]) -> Tensor | None:
     first = sorted(dim for dim in dims - tiled[0] if value.shape[dim] > 1) if tiled else []
     if not first or any(dims.isdisjoint(each) for each in tiled):
         return None
-    if name not in _STAGED or not tensor.is_floating_point():
+    if name not in _STAGED or (name == "sum" and not tensor.is_floating_point()):
         partial = (_STAGED | _STAGED_WITHOUT_GRADIENT)[name](tensor, first, True)
         return op(partial, **{key: each for key, each in named.items() if key != "self"})
-    dtype = named.get("dtype") or tensor.dtype
-    partial = _STAGED[name](tensor, first, True, dtype=full_dtype(dtype))
-    total: Tensor = op(partial, **{key: each for key, each in named.items() if key not in ("self", "dtype")})
-    return total.to(dtype)
+    dtype, keepdim = named.get("dtype") or tensor.dtype, bool(named.get("keepdim"))
+    partial = _aten.sum.dim_IntList(tensor, first, True, dtype=full_dtype(dtype))
+    total: Tensor = _aten.sum.dim_IntList(partial, sorted(dims), keepdim) if given else _aten.sum.default(partial)
+    # A mean of means would have another count in the graph, and batches are weighted by that.
+    return (total / prod(value.shape[dim] for dim in dims) if name == "mean" else total).to(dtype)
