@@ -273,7 +273,9 @@ class Compiler:
         try:
             with _torch.unobserved():
                 if key not in known:
-                    known[key] = _torch.inductor(make_fx(function, tracing_mode="fake")(*tensors), tensors, _OPTIONS)
+                    # Without a table, torch 2.14 traces `detach` as an alias, which lets the gradient through.
+                    graph = make_fx(function, decomposition_table={}, tracing_mode="fake")(*tensors)
+                    known[key] = _torch.inductor(graph, tensors, _OPTIONS)
                 return known[key](*tensors)
         except torch.OutOfMemoryError:
             raise
