@@ -93,7 +93,7 @@ class PlanSearch:
         if leanest := self.leanest(level, untried=False):
             if leanest.cost.floor_bytes() > room:
                 return False
-            return space.offer_tiling(leanest.strategies[: sum(s.profiled for s in leanest.strategies)])
+            return space.offer_tiling(tuple(s for s in leanest.strategies if s.profiled))
         cramped = [variant for variant in space.variants(level) if space.measure(variant).lacked_room]
         cramped.sort(key=lambda v: (any(s.downcasts_weights for s in v), not compute_dtype_of(v), len(v)))
         return bool(cramped) and space.offer_tiling(cramped[-1])
@@ -298,7 +298,8 @@ class PlanSearch:
         rows, essentials = candidate.cost.microbatch_rows or 1, _essentials(candidate)
         everything = tuple(strategy for strategy in candidate.strategies if not strategy.for_speed)
         # The comparison needs more rows than a microbatch has, so it may need the plan's other savings, and more.
-        for strategies in (essentials, everything)[: 1 + (len(essentials) + 1 < len(everything))]:
+        has_others = len(essentials) + 1 < len(everything)
+        for strategies in (essentials, everything) if has_others else (essentials,):
             try:
                 return prove_split(self.job, strategies, batch, rows, self._limit, candidate.bytes)
             except torch.OutOfMemoryError as error:

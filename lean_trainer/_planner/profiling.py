@@ -63,12 +63,13 @@ def profile(
             raise
         except Exception as error:
             # Only the whole batch can show that an error is the user's, and not the split's.
-            if count == rows or failure is None:
-                failure = released(error)
             lacked_room = isinstance(released(error), torch.OutOfMemoryError)
-            erred += [not lacked_room] * (1 < count < rows)  # A loss on pairs fails on one row, whatever the axis.
             if count == rows and not lacked_room:
                 raise
+            if count == rows or failure is None:
+                failure = error
+            if 1 < count < rows:  # A loss on pairs fails on one row, whatever the axis.
+                erred.append(not lacked_room)
         else:
             job.facts.arrival, job.facts.finite = found.trace.arrivals, found.finite
             job.facts.random |= found.effects.random

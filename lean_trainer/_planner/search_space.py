@@ -156,11 +156,11 @@ class SearchSpace:
         return True
 
     def offer_tiling(self, beside: Choice) -> bool:
-        """Returns whether that offers anything new."""
+        """On top of that variant. Returns whether that offers anything new."""
         optional = (s for s in self.strategies.values() if s.splits_modules and not self.is_required(s))
         if not any(self.sound((*beside, strategy)) for strategy in optional):
             return False
-        self.tiled_on = frozenset(s.name for s in beside if s.profiled and not s.for_speed)
+        self.tiled_on = frozenset(s.name for s in beside if not s.for_speed)
         self.revision += 1
         return True
 

@@ -197,14 +197,11 @@ class AuxiliaryModules:
             return False
         if any(id(module) in _trained and module is not self._roots[0] for module in modules):
             return False
-        if not _in_any_optimizer().isdisjoint(own):
+        if not own or any(map(nn.parameter.is_lazy, own)):
             return False
         only_reads = not (candidate.training or torch.is_grad_enabled())
-        return (
-            bool(own)
-            and not any(map(nn.parameter.is_lazy, own))
-            and (only_reads or not any(p.requires_grad for p in own))
-        )
+        # The search for optimizers walks the whole heap, so it comes last.
+        return (only_reads or not any(p.requires_grad for p in own)) and _in_any_optimizer().isdisjoint(own)
 
 
 def _in_any_optimizer() -> set[Tensor]:

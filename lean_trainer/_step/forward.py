@@ -39,7 +39,7 @@ def applied(
         if job.weights.shards.shapes and not stepping:
             stream_shards(setup, stack)
         if setup.spares_cache:  # Last, so that no strategy's patch is handed the cache.
-            withholding = withhold_cache(nn.ModuleList(job.state.models()), stack)
+            withholding = withhold_cache(job.state.models(), stack)
             setup.forward_contexts.append(lambda: withholding.set(job.facts.spares_cache))
         if job.facts.double_backward:  # The fused attention and RNN kernels have no second derivative.
             setup.forward_contexts.append(functools.partial(sdpa_kernel, SDPBackend.MATH))

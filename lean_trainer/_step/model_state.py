@@ -30,9 +30,9 @@ class ModelState:
         self.reachable = StateTracker(loop.entry_points, self.written, modules)
         self.auxiliary = AuxiliaryModules(self.roots, self.weights, self.true_weights, self.reachable, runtime, loop)
 
-    def models(self) -> list[nn.Module]:
+    def models(self) -> nn.ModuleList:
         """The model, and the frozen ones beside it whose weights a plan places."""
-        return [self.model, *self.weights.companions]
+        return nn.ModuleList([self.model, *self.weights.companions])
 
     def named_modules(self) -> dict[str, nn.Module]:
         """Of the model, and of those beside it that the loss calls."""
@@ -43,7 +43,7 @@ class ModelState:
 
     def named_parameters(self) -> dict[Tensor, str]:
         """Those of the `models`."""
-        placed, names = {module for root in self.models() for module in root.modules()}, dict[Tensor, str]()
+        placed, names = set(self.models().modules()), dict[Tensor, str]()
         for prefix, module in self.named_modules().items():
             if module in placed:
                 names |= {p: name for name, p in module.named_parameters(prefix, recurse=False) if p not in names}

@@ -124,7 +124,7 @@ def stream_weights(
     if setup.trial:
         setup.step_contexts.append(lambda: nullcontext() if setup.timed else stream.refusing_direct_reads())
     models = setup.state.models()
-    owners = (m for root in models for m in root.modules() if any(p in names for p in m.parameters(recurse=False)))
+    owners = (m for m in models.modules() if any(p in names for p in m.parameters(recurse=False)))
     for module in filter(can_patch, dict.fromkeys([*models, *owners])):
         stack.enter_context(patched(module, _streaming, stream))
 

@@ -209,7 +209,7 @@ class Session:
         found = rng.of_process()
         if self._job.device.type == "cuda":
             torch.cuda.init()
-            found["cuda"] = torch.cuda.default_generators[self._job.device.index]
+            found["cuda"] = rng.default_generator(self._job.device)
         return found
 
     def synchronize(self) -> None:

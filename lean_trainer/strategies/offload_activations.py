@@ -55,7 +55,7 @@ class OffloadActivations(BuiltInStrategy):
         return f"offloads {amount} saved activations" if self._quota else ""
 
     def _install(self, setup: StepSetup, stack: ExitStack) -> None:
-        offloader = ActivationOffloader(nn.ModuleList(setup.state.models()), setup.device, self._quota)
+        offloader = ActivationOffloader(setup.state.models(), setup.device, self._quota)
         setup.forward_contexts.append(offloader.forward_pass)
         setup.holders.append(offloader.hold)
         stack.callback(offloader.close)

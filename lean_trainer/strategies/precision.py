@@ -221,7 +221,7 @@ class Half(Precision):
         model, dtype = setup.model, self.dtype or native_dtype(setup.device)
         kept = set(map(model.get_submodule, self._kept(model)))
         stay_fp32 = {parameter for module in kept for parameter in module.parameters()}
-        models = nn.ModuleList(setup.state.models())
+        models = setup.state.models()
         for module in models.modules():
             if isinstance(module, _NORMS) or is_quantized(module):
                 stay_fp32.update(module.parameters(recurse=False))

@@ -51,7 +51,7 @@ class Snapshot:
         self._walks, self._written = walks, (written := written or Writes())
         self._generators = [*rng.of_process().values(), *generators]
         if device.type == "cuda":
-            self._generators.append(torch.cuda.default_generators[device.index])
+            self._generators.append(rng.default_generator(device))
         self._generators += [*written.generators.values(), *(g for walk in walks for g in walk.generators)]
         large = [value for key, value in written.values.items() if self._place(key)]
         if values:

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lean_trainer._core import _torch
 from lean_trainer._core.errors import StartOver, warn
@@ -33,10 +33,6 @@ class Repeater:
     forgets: bool = False
 
     @cached_property
-    def _models(self) -> nn.Module:
-        return nn.ModuleList(self.job.state.models())
-
-    @cached_property
     def _plain(self) -> tuple[float, list[Tensor]]:
         return self._run()
 
@@ -49,10 +45,10 @@ class Repeater:
                 samples.extend(sample_of(output, _OUTPUT_SAMPLES))
 
         with ExitStack() as stack:
-            for decoder in decoders_of(self._models):
+            for decoder in decoders_of(job.state.models()):
                 stack.enter_context(decoder.register_forward_hook(record))
             if not cache:
-                stack.enter_context(withhold_cache(self._models, stack).set())
+                stack.enter_context(withhold_cache(job.state.models(), stack).set())
             stack.enter_context(sandbox(job, self.setup, [self.batch]))
             if self.forgets:
                 stack.enter_context(holding([ActivationDropper()]))
@@ -69,7 +65,7 @@ class Repeater:
 
     def spares_cache(self) -> bool:
         """Layers may share keys through the cache, and a loss may read it."""
-        if not decoders_of(self._models):
+        if not decoders_of(self.job.state.models()):
             return False
         loss, samples = self._plain
         try:

@@ -59,10 +59,12 @@ class FlowRecorder(RowObserver):
 
     def stand_in(self, original: Tensor, other: Tensor) -> None:
         for table in (self._writer, self._selected):
-            known = [table[key] for key in storage_ids(original) if key in table]
+            known = next((table[key] for key in storage_ids(original) if key in table), None)
             for key in storage_ids(other):
-                table.pop(key, None)
-                table.update(dict.fromkeys([key] * len(known), *known[:1]))
+                if known is None:
+                    table.pop(key, None)
+                else:
+                    table[key] = known
 
     def selected_length(self, tensor: Tensor) -> int | None:
         return next((self._selected[key] for key in storage_ids(tensor) if key in self._selected), None)

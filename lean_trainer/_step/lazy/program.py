@@ -12,6 +12,7 @@ from torch import Tensor
 from lean_trainer._core import _torch, rng
 from lean_trainer._core.errors import Unsuitable
 from lean_trainer._core.guards import agree, repetition, sample_of
+from lean_trainer._core.memory.host import dense_strides
 from lean_trainer._core.memory.storages import storage_ids
 from lean_trainer._core.tensors import full_dtype
 from lean_trainer._step.lazy.axes import Axis, Rows, Shape, Tiles, count_of, tile_shape
@@ -335,7 +336,7 @@ def run_tiled(chain: Chain, scope: Scope, changing: Container[int]) -> list[Tens
 def _allocate(value: Value) -> Tensor:
     """In the order of the value's strides, and without their gaps."""
     with _torch.unobserved():
-        stride = torch.empty_like(value.on_meta()).stride()
+        stride = dense_strides(value.on_meta())
     return torch.empty_strided(value.shape, stride, dtype=value.dtype, device=value.device)
 
 

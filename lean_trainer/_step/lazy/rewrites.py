@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lean_trainer._core import _torch
+from lean_trainer._core.guards import named_arguments
 from lean_trainer._core.tensors import full_dtype
 from lean_trainer._step.lazy import primitives
 from lean_trainer._step.lazy.axes import span_of
@@ -78,10 +79,9 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
 
 def rewrite(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """An operator's result by way of others, or None."""
-    name, defaults = _torch.op_name(op), _torch.op_defaults(op)
-    named = defaults | dict(zip(defaults, args, strict=False)) | kwargs
     if not (args and isinstance(first := args[0], Proxy)):
         return None
+    name, named = _torch.op_name(op), _torch.op_defaults(op) | named_arguments(op, tuple(args), kwargs)
     if name.startswith("_scaled_dot_product_") and "attention" in name:  # As inside `nn.MultiheadAttention`.
         mask, grouped = named.get("attn_mask", named.get("attn_bias")), args[0].shape[1] != args[1].shape[1]
         output = _attention(

@@ -19,7 +19,7 @@ from lean_trainer._step.lazy.axes import Axis
 from lean_trainer._step.lazy.computing import compute, run
 from lean_trainer._step.lazy.graph import Cut, Edge, Handle, Operation, Scope, Value, upstream
 from lean_trainer._step.lazy.program import CHANGED
-from lean_trainer._step.lazy.recording import STALE, Proxy, Recorded, Recording
+from lean_trainer._step.lazy.recording import STALE, Proxy, Recorded, Recording, Unrecordable
 from lean_trainer._step.lazy.rewrites import FUNCTIONS, rewrite
 
 _METADATA = frozenset({
@@ -123,9 +123,9 @@ def made_real(tree: Any) -> Any:
     return map_leaves(lambda leaf: leaf.handle.value.real if isinstance(leaf, LazyTensor) else leaf, tree)
 
 
-def can_seed(tensor: Any, scope: Scope | None) -> bool:
-    """One step of generation has too few tokens to be worth it."""
-    if scope is None or torch.compiler.is_compiling() or type(tensor) is not Tensor:
+def can_seed(tensor: Any, scope: Scope) -> bool:
+    """Whether a chain may start at it. One step of generation has too few tokens to be worth that."""
+    if torch.compiler.is_compiling() or type(tensor) is not Tensor:
         return False
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_meta or not tensor.numel():
         return False
@@ -151,9 +151,9 @@ def seed(tensor: Tensor, scope: Scope, name: str, most_rows: Mapping[Axis, int])
 
 
 @contextmanager
-def recording(scope: Scope) -> Iterator[Scope]:
+def recording(scope: Scope) -> Iterator[None]:
     """At the end, what is still held is computed, before the weights that it is made from can change."""
-    yield scope
+    yield
     if any(handle.stale for handle in scope.handles):
         raise scope.refusal(STALE)
     compute(scope.held())
@@ -225,7 +225,7 @@ def _recorded(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if isinstance(leaf, Tensor) and id(leaf) not in given:
             real = leaf.handle.value.tensor if isinstance(leaf, LazyTensor) else leaf
             if real is not None and (not is_ordinary(real) or real.is_nested or real.is_conj() or real.is_neg()):
-                raise TypeError("only ordinary tensors are recorded")
+                raise Unrecordable
             given[id(leaf)] = leaf, tape.proxy(leaf.handle if real is None else Handle(Value.of(real)))  # type: ignore[attr-defined]
             given[id(leaf)][1].picks = picks.get(id(leaf))
         return given[id(leaf)][1] if isinstance(leaf, Tensor) else leaf
@@ -239,7 +239,7 @@ def _recorded(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         # A function that has written through a view of its argument must leave that argument right.
         spoilt = any(each.handle.stale for _, each in given.values())
         if spoilt or not (results and all(isinstance(each, Proxy) for each in results)):
-            raise TypeError("the result is no tensor")
+            raise Unrecordable
     except Exception as error:  # The real call raises it again if it is the user's.
         tape.undo()
         if isinstance(error, Unsuitable):

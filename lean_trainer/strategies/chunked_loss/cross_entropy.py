@@ -36,7 +36,7 @@ class _ChunkedLinear:
     """A linear layer in `dtype` with `padding` more outputs. It sums the gradients that `needs` asks for in `grads`."""
 
     def __init__(
-        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, needs: Any, padding: int = 0
+        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, needs: Any, padding: int
     ) -> None:
         self._hidden = hidden
         self._weight = F.pad(weight.to(dtype), (0, 0, 0, padding)) if padding else weight.to(dtype)
