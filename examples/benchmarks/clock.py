@@ -27,6 +27,7 @@ class Clock:
 
     def restart(self) -> None:
         del self._ends[1:]
+        self._retries = 0
 
     def tick(self) -> bool:
         """Call it after each update. True after the last."""

@@ -20,7 +20,6 @@ stay_forkable()
 
 import datasets
 import lean
-import tokenizers
 import torch
 import transformers
 import trl
@@ -31,19 +30,11 @@ from measure import ALL, built, long_loader
 from rows import Row
 from table import gigabytes, markdown
 from trl.trainer.utils import add_fused_lm_head
-from workloads import Batch
+from workloads import Batch, numbers_tokenizer
 
 from lean_trainer.integrations.transformers import budgeted
 
 HOSTS = ("lean", "lean-sft", "transformers", "sft", "dpo", "grpo")
-
-
-def tokenizer(size: int) -> Any:
-    """Each token is its own number."""
-    vocabulary = {"<unk>": 0, "<end>": 1, "<pad>": 2} | {str(n): n for n in range(3, size)}
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<unk>"))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>", pad_token="<pad>")
 
 
 def texts(count: int, length: int, size: int) -> list[str]:
@@ -80,7 +71,7 @@ def measure(host: str, row: Row, *, verbose: bool) -> Report:
         "max_grad_norm": workload.clip_norm or 0, "max_steps": clock.steps if host in ("dpo", "grpo") else 10_000,
         "save_strategy": "no", "report_to": "none", "disable_tqdm": True,
     }  # fmt: skip
-    given: dict[str, Any] = {"model": model, "callbacks": [Timed()], "processing_class": tokenizer(size)}
+    given: dict[str, Any] = {"model": model, "callbacks": [Timed()], "processing_class": numbers_tokenizer(size)}
     if host == "dpo":
         kind, given["args"], given["ref_model"] = trl.DPOTrainer, trl.DPOConfig(**settings), copy.deepcopy(model)
         data = {name: texts(64, 500, size) for name in ("prompt", "chosen", "rejected")}

@@ -37,6 +37,22 @@ def llama_8b_with_lora() -> nn.Module:
     return peft.get_peft_model(llama_8b(), peft.LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM"))
 
 
+def experts() -> nn.Module:
+    """1.4B parameters in bf16. Each token goes to 8 of 32 experts."""
+    sizes = {"vocab_size": 49152, "hidden_size": 1024, "moe_intermediate_size": 512, "num_hidden_layers": 24}
+    counts = {"num_experts": 32, "num_experts_per_tok": 8, "num_attention_heads": 16, "num_key_value_heads": 8}
+    config = transformers.Qwen3MoeConfig(**sizes, **counts, use_cache=False)
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+
+
+def clip() -> nn.Module:
+    return WithLoss(transformers.CLIPModel(transformers.CLIPConfig()), lambda m, b: m(**b, return_loss=True).loss)
+
+
+def captioned_images() -> Batch:
+    return {"input_ids": torch.randint(49407, (1024, 77)), "pixel_values": torch.randn(1024, 3, 224, 224)}
+
+
 def bert() -> nn.Module:
     return transformers.BertModel(transformers.BertConfig(), add_pooling_layer=False)
 
@@ -107,11 +123,15 @@ def volume() -> Batch:
 JOBS = {
     "clipped": Workload(llama, tokens(2, 2048), accumulate=4, clip_norm=1.0),
     "lora8b": Workload(llama_8b_with_lora, tokens(2, 2048)),
-    "lora8b-long": Workload(llama_8b_with_lora, tokens(1, LONG), has_long_steps=True),
-    "full8b": Workload(llama_8b, tokens(8, 2048), has_long_steps=True),
-    "long": Workload(llama, tokens(1, LONG), has_long_steps=True),
+    "lora8b-long": Workload(llama_8b_with_lora, tokens(1, LONG), has_long_steps=True, baseline=None),
+    "full8b": Workload(llama_8b, tokens(8, 2048), has_long_steps=True, baseline=None, fills_the_host=True),
+    "long": Workload(llama, tokens(1, LONG), has_long_steps=True, baseline="recompute"),
     "dpo": Workload(lambda: WithLoss(beside_a_frozen_one(), preference), tokens(8, 1024)),
     "distil": Workload(lambda: WithLoss(beside_a_frozen_one(), distillation), tokens(2, 4096)),
-    "embed": Workload(lambda: WithLoss(bert(), in_batch_negatives), lambda: [pairs()], has_long_steps=True),
+    "embed": Workload(
+        lambda: WithLoss(bert(), in_batch_negatives), lambda: [pairs()], has_long_steps=True, baseline=None
+    ),
     "volume": Workload(UNet3d, lambda: [volume()]),
+    "clip": Workload(clip, lambda: [captioned_images()]),
+    "experts": Workload(experts, lambda: [text(8, 2048, 49152)]),
 }

@@ -1,6 +1,7 @@
 """The plain PyTorch loop, and the parts of it that the configurations set by hand share."""
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Sequence
 
 import torch
 from clock import Clock
@@ -18,6 +19,19 @@ def run(step: Step, loader: list[Batch], accumulate: int, clock: Clock) -> float
         loss = step(loader[start : start + accumulate])
         clock.tick()
     return loss.item()
+
+
+def with_largest_that_fits(sizes: Sequence[int], train: Callable[[int], None]) -> int:
+    for size in sizes[:-1]:
+        try:
+            train(size)
+            return size
+        except torch.OutOfMemoryError:
+            pass
+        gc.collect()
+        torch.cuda.empty_cache()
+    train(sizes[-1])
+    return sizes[-1]
 
 
 def plain(model: nn.Module, clip_norm: float | None = None) -> Step:

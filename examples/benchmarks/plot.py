@@ -14,7 +14,7 @@ _INK = "#808892"
 _LOOKS = {
     "lean": ("Trainer", "#2f81f7"),
     "hand": ("set by hand", "#d9820b"),
-    "transformers": ("transformers.Trainer", "#c061cb"),
+    "peer": ("fastest peer", "#c061cb"),
 }
 _MARKERS = dict(zip(FIDELITIES, "so^vD", strict=True))
 _STYLE = {
@@ -61,7 +61,7 @@ def _panel(axes: Axes, points: list[tuple[Row, Record]]) -> None:
                 axes.plot(x, y, "X", color=_INK, markersize=8, label="plain loop, at its peak")
                 continue
             name, colour = _LOOKS[runner]
-            label = name if runner == "transformers" else f"{name}, {fidelity}"
+            label = name if runner == "peer" else f"{name}, {fidelity}"
             # Hollow and larger, so that one does not hide ours at the same place.
             look = {"markersize": 6, "zorder": 3} if runner == "lean" else {"markersize": 9, "fillstyle": "none"}
             axes.plot(x, y, marker=_MARKERS[fidelity], color=colour, linewidth=1.3, label=label, **look)

@@ -40,11 +40,14 @@ def find_machine() -> Report:
 
 
 class Child:
-    """Starts `work` at once. Its output goes where this process's does."""
+    """Starts `work` at once. Its output goes where this process's does. A `fresh` one has imported nothing."""
 
-    def __init__(self, work: Callable[[], Report], timeout: float, threads: int = _THREADS) -> None:
-        self._answer, sender = multiprocessing.Pipe(duplex=False)
-        self._process = multiprocessing.Process(target=_serve, args=(work, sender, threads))
+    def __init__(
+        self, work: Callable[[], Report], timeout: float, threads: int = _THREADS, *, fresh: bool = False
+    ) -> None:
+        context = multiprocessing.get_context("spawn" if fresh else None)
+        self._answer, sender = context.Pipe(duplex=False)
+        self._process = context.Process(target=_serve, args=(work, sender, threads))
         self._process.start()
         sender.close()
         self._timeout, self._deadline = timeout, time.monotonic() + timeout
@@ -99,7 +102,7 @@ def _serve(work: Callable[[], Report], sender: Connection, threads: int) -> None
 
 def _describe_machine() -> Report:
     machine = {"card": torch.cuda.get_device_name(), "cores": os.cpu_count(), "torch": str(torch.__version__)}
-    for package in ("transformers", "accelerate", "liger_kernel", "flashoptim"):
+    for package in ("transformers", "accelerate", "liger_kernel", "sentence_transformers", "unsloth", "flashoptim"):
         with contextlib.suppress(metadata.PackageNotFoundError):
             machine[package] = metadata.version(package)
     return machine

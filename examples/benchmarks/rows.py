@@ -4,21 +4,18 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass
 
-WORKLOADS = ("llama", "t5", "gpt2", "resnet", "mlp", "uneven")
-WORKLOADS += ("clipped", "lora8b", "lora8b-long", "full8b", "long", "dpo", "distil", "embed", "volume")
+WORKLOADS = ("llama", "clipped", "lora8b", "lora8b-long", "full8b", "dpo", "distil", "long", "embed", "volume")
+WORKLOADS += ("clip", "experts", "t5", "gpt2", "resnet", "mlp", "uneven")
 FIDELITIES = ("exact", "standard", "compressed", "any", "auto")
-RUNNERS = ("plain", "lean", "hand", "transformers")
+RUNNERS = ("plain", "lean", "peer", "hand")
 FORM = "WORKLOAD:BUDGET[:FIDELITY[:+STRATEGY,-EXCLUDED,...]]"
+#: Their peers have one setting, and run with the memory that it takes.
+SPECIALISED = ("lora8b", "lora8b-long", "dpo", "distil")
 DEFAULT_ROWS = (
-    "llama:12GB",
-    "llama:12GB:compressed",
-    "llama:24GB",
-    "llama:4GB",
-    "t5:12GB",
-    "gpt2:12GB",
-    "resnet:7GB",
-    "mlp:4.5GB:compressed",
-    "uneven:10GB",
+    *("llama:24GB", "llama:12GB", "llama:12GB:compressed", "llama:4GB", "clipped:24GB", "clipped:12GB"),
+    *("lora8b:24GB", "lora8b:19GB", "lora8b:12GB", "lora8b-long:12GB", "full8b:24GB"),
+    *("dpo:24GB", "dpo:8GB", "distil:24GB", "distil:8GB", "long:12GB", "long:6GB", "embed:6GB", "volume:16GB"),
+    *("clip:12GB", "experts:12GB", "t5:12GB", "gpt2:12GB", "resnet:7GB", "mlp:4.5GB:compressed", "uneven:10GB"),
 )
 _FUSED = "+half,+chunked_loss,+compile"
 #: For each row, the picks that its own plan is compared with.
@@ -99,7 +96,7 @@ class Row:
         """Without what that runner ignores, so that rows which differ only there share one measurement."""
         return {
             "plain": Row(self.workload),
-            "transformers": Row(self.workload, self.budget),
+            "peer": Row(self.workload, "free" if self.workload in SPECIALISED else self.budget),
             "hand": self.unpicked,
             "lean": self,
         }[runner]

@@ -1,4 +1,4 @@
-"""Speed and memory of Trainer, beside a plain loop, a configuration set by hand, and transformers.Trainer.
+"""Speed and memory of Trainer, beside a plain loop and the fastest peer of each job.
 
 python examples/benchmarks/speed.py                  # the rows that the docs quote
 python examples/benchmarks/speed.py llama:24GB mlp:free:exact --runners plain,lean
@@ -7,7 +7,6 @@ python examples/benchmarks/speed.py gpt2:12GB --sweep --runners lean
 """
 
 import argparse
-import functools
 import sys
 import time
 from collections.abc import Iterator
@@ -24,11 +23,11 @@ from table import tables
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("rows", nargs="*", default=DEFAULT_ROWS, metavar="ROW", help=FORM)
-    parser.add_argument("--runners", default=",".join(RUNNERS), help="a subset of %(default)s")
-    parser.add_argument("--sweep", action="store_true", help="also time other plans for the default rows")
+    parser.add_argument("--runners", default="plain,lean,peer", help=f"a subset of {','.join(RUNNERS)}")
+    parser.add_argument("--sweep", action="store_true", help="also time other plans for these rows")
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"), help="results here are added to")
     parser.add_argument("--merge", type=Path, nargs="+", default=[], metavar="JSON", help="results from elsewhere")
-    parser.add_argument("--timeout", type=float, default=240, help="seconds for each configuration")
+    parser.add_argument("--timeout", type=float, default=400, help="seconds for each configuration")
     parser.add_argument("--report-only", action="store_true", help="redo the table and the plot, without a GPU")
     parser.add_argument("--verbose", action="store_true", help="show lean_trainer's debug log")
     parser.add_argument("--profile", action="store_true", help="profile two more steps into profile.txt")
@@ -48,33 +47,22 @@ def parse_arguments() -> argparse.Namespace:
 
 def measurements(arguments: argparse.Namespace) -> Iterator[Record]:
     # A report needs none of these imports, and their order matters.
-    start = time.monotonic()
-    from processes import Child, find_machine, stay_forkable
+    from processes import find_machine, stay_forkable
 
     stay_forkable()
-    from hand import RECIPES
-    from measure import built, measure
+    from measure import measure_in_child
 
-    imported = time.monotonic()
-    for row in arguments.rows:
-        built(row.workload)
-    print(f"Imports took {imported - start:.0f} s, and models {time.monotonic() - imported:.0f} s.")
     machine = find_machine()
     options = {"verbose": arguments.verbose, "profile_to": arguments.out / "profile.txt" if arguments.profile else None}
     measured: dict[tuple[str, Row], Record] = {}
     for runner, row in configurations(arguments.rows, arguments.runners):
         print(f"\n--- {runner} {row}")
-        start, work = time.monotonic(), functools.partial(measure, runner, row, **options)
+        start = time.monotonic()
         chosen = measured.get((runner, row.unpicked)) if row.options else None
-        if runner == "hand" and row not in RECIPES:
-            report = {"outcome": "none"}
-        elif arguments.sweep and chosen and "strategies" in chosen and row.admits(chosen["strategies"]):
+        if arguments.sweep and chosen and "strategies" in chosen and row.admits(chosen["strategies"]):
             report = {"outcome": "the chosen plan meets these picks"}
         else:
-            report = Child(work, arguments.timeout).finish()
-        if runner == "hand" and "out of memory" in report.get("error", ""):
-            print("Once more without the cap, to show by how much it misses the budget.")
-            report = Child(functools.partial(work, capped=False), arguments.timeout).finish()
+            report = measure_in_child(runner, row, arguments.timeout, **options)
         record = {"runner": runner, "row": str(row), "time": time.time(), "machine": machine} | report
         measured[runner, row] = record
         record = results.compared(record, measured.get(("plain", row.seen_by("plain"))))

@@ -23,7 +23,7 @@ def failure(error: str) -> str:
 def tables(records: list[Record]) -> str:
     found = {(record["runner"], Row.parse(record["row"])): record for record in records}
     rows = {row for runner, row in found if runner == "lean"}
-    for runner in ("hand", "transformers", "plain"):
+    for runner in ("hand", "peer", "plain"):
         shown = {row.seen_by(runner) for row in rows}
         rows |= {row for owner, row in found if owner == runner and row not in shown}
     speeds, plans = [], []
@@ -34,7 +34,7 @@ def tables(records: list[Record]) -> str:
         if "seconds" in lean:
             plans.append([str(row), *_details(lean)])
     machines = dict.fromkeys(", ".join(f"{key} {value}" for key, value in r["machine"].items()) for r in records)
-    speed_header = ["Workload", "Plain", "Budget", "Fidelity", "`Trainer`", "Set by hand", "`transformers.Trainer`"]
+    speed_header = ["Workload", "Baseline", "Budget", "Fidelity", "`Trainer`", "Peer", "Set by hand"]
     plan_header = ["`Trainer` on", "Driver's peak", "Predicted", "Step", "Predicted", "Plain's step"]
     plan_header += ["First update", "Without compiling", "Last loss", "Plan"]
     parts = [markdown(speed_header, speeds), markdown(plan_header, plans), *(f"Measured with: {m}." for m in machines)]
@@ -52,10 +52,8 @@ def _cell(record: Record) -> str:
     if record["runner"] == "plain":
         return f"{_milliseconds(record['seconds'])}, {peak}"
     speed = f"{record['speed']:.2f}\N{MULTIPLICATION SIGN}" if "speed" in record else _milliseconds(record["seconds"])
-    if record["runner"] == "transformers":
-        size, full = record["batch_size"], record["full_batch_size"]
-        batch = f"batch of {size}" if size == full else f"batch cut from {full} to {size}"
-        return f"{speed} in {peak}: {batch}, {record['samples_per_second']:,.1f} samples/s"
+    if "host_bytes_per_parameter" in record:
+        return f"{speed} in {peak}: {record['host_bytes_per_parameter']:.1f} host bytes a parameter"
     if "against_chosen" in record:
         return f"{speed} in {peak}: {record['against_chosen']:.2f} of the chosen plan's speed"
     return f"{speed} in {peak}" + (f": {record['recipe']}" if "recipe" in record else "")

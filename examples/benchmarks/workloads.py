@@ -4,6 +4,7 @@ import random
 from collections.abc import Callable
 from typing import NamedTuple
 
+import tokenizers
 import torch
 import torch.nn.functional as F
 import transformers
@@ -20,11 +21,27 @@ class Workload(NamedTuple):
     clip_norm: float | None = None
     #: Whether a step takes seconds, so that the second is timed.
     has_long_steps: bool = False
+    #: "recompute" where a plain step fits no GPU, and None where nothing but a peer is compared.
+    baseline: str | None = "plain"
+    fills_the_host: bool = False
+
+    @property
+    def steps(self) -> tuple[int, int]:
+        """How many to run, and how many of those are not timed."""
+        return (2, 1) if self.has_long_steps else (16, 8)
 
 
 def text(rows: int, length: int, vocabulary: int) -> Batch:
     ids = torch.randint(vocabulary, (rows, length))
     return {"input_ids": ids, "labels": ids.clone()}
+
+
+def numbers_tokenizer(size: int) -> transformers.PreTrainedTokenizerFast:
+    """Each token is its own number."""
+    vocabulary = {"<unk>": 0, "<end>": 1, "<pad>": 2} | {str(n): n for n in range(3, size)}
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<unk>"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>", pad_token="<pad>")
 
 
 def llama() -> nn.Module:

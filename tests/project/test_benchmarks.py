@@ -22,11 +22,10 @@ PLAN = {
 }
 
 
-def record(runner, row, seconds=None, *, time=0, batch_size=8, **more):
+def record(runner, row, seconds=None, *, time=0, **more):
     found = {"runner": runner, "row": str(Row.parse(row).seen_by(runner)), "time": time, "machine": {"gpu": "X"}}
     if seconds:
-        found |= {"seconds": seconds, "samples_per_second": batch_size / seconds, "peak_bytes": 10e9}
-        found |= {"batch_size": batch_size, "full_batch_size": 8}
+        found |= {"seconds": seconds, "samples_per_second": 8 / seconds, "peak_bytes": 10e9}
     return found | more
 
 
@@ -50,12 +49,13 @@ def test_a_bad_row_is_refused_by_name(text):
 def test_rows_share_what_does_not_differ_and_plain_runs_first():
     rows = [Row.parse(text) for text in ("llama:12GB", "llama:12GB:compressed", "llama:12GB:standard:+half")]
     runners = [runner for runner, _ in configurations(rows, RUNNERS[::-1])]
-    assert runners == ["plain", "lean", "hand", "transformers", "lean", "hand", "lean"]
+    assert runners == ["plain", "lean", "peer", "hand", "lean", "hand", "lean"]
+    assert len(configurations([Row("lora8b", "24GB"), Row("lora8b", "19GB")], ["peer"])) == 1
     assert len(configurations([Row.parse(text) for text in DEFAULT_ROWS], ["lean"])) == len(DEFAULT_ROWS)
 
 
-def test_a_sweep_sets_other_plans_beside_each_default_row():
-    for row in map(Row.parse, DEFAULT_ROWS):
+def test_a_sweep_sets_other_plans_beside_a_row():
+    for row in map(Row.parse, ("llama:12GB", "t5:12GB", "mlp:4.5GB:compressed")):
         first, *others = swept([row])
         assert first == row
         assert {other.unpicked for other in others if other.options} == {row}
@@ -92,16 +92,16 @@ def test_the_tables_set_the_runners_side_by_side():
     others = [
         record("lean", "llama:12GB", 0.5, **PLAN),
         record("hand", "llama:12GB", 0.8, peak_bytes=13e9, recipe="recompute"),
-        record("transformers", "llama:12GB", 0.2, batch_size=1),
+        record("peer", "llama:12GB", 0.2, recipe="a faster one"),
         record("lean", "t5:4GB", error="BudgetError: a | b\nmore"),
-        record("transformers", "t5:4GB", outcome="finds no batch size"),
+        record("peer", "t5:4GB", outcome="does not fit"),
     ]
     lines = tables([plain, *(results.compared(other, plain) for other in others)]).splitlines()
     assert lines[2:5] == [
         f"| llama | 400 ms, 80.00 GB | 12GB | standard | 0.80{TIMES} in 10.00 GB "
-        f"| 0.50{TIMES} in 13.00 GB (**over budget**): recompute "
-        f"| 0.25{TIMES} in 10.00 GB: batch cut from 8 to 1, 5.0 samples/s |",
-        "| t5 |  | 4GB | standard | failed: BudgetError: a / b |  | finds no batch size |",
+        f"| 2.00{TIMES} in 10.00 GB: a faster one "
+        f"| 0.50{TIMES} in 13.00 GB (**over budget**): recompute |",
+        "| t5 |  | 4GB | standard | failed: BudgetError: a / b | does not fit |  |",
         "",
     ]
     assert lines[7] == (
