@@ -9,8 +9,10 @@ import math
 import subprocess
 import tempfile
 import time
+from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -53,6 +55,8 @@ ADAM(float32, uint32_t, 0)
 _FLAGS = ("-O3", "-march=native", "-fopenmp", "-fno-math-errno", "-shared", "-fPIC")
 #: For each thread, more than its share of any cache.
 _TIMED_ELEMENTS = 1 << 21
+#: The CPU may fall this far behind, which is a few layers of a large model.
+_BUFFERED_ELEMENTS = 1 << 28
 
 
 @cache
@@ -102,6 +106,20 @@ def elements_per_second() -> float:
     return count / best
 
 
+def buffer_shape(parts: Collection[Part]) -> tuple[int, int]:
+    """How many buffers the parts take turns in, and the elements of each."""
+    longest = max((part.elements for part in parts), default=1)
+    return min(len(parts), max(2, _BUFFERED_ELEMENTS // longest)), longest
+
+
+@dataclass
+class _Buffer:
+    """Page-locked room for a part's weight and gradient, and the last update that has used it."""
+
+    flat: dict[str, Tensor] = field(default_factory=dict)
+    update: Future[Any] | None = None
+
+
 class CpuUpdates:
     """A thread updates each part once its gradient has arrived, while this one goes on launching kernels.
 
@@ -110,53 +128,66 @@ class CpuUpdates:
 
     def __init__(self, parts: Collection[Part], offloaded: dict[Tensor, Tensor], device: torch.device) -> None:
         self._link, self._offloaded = link_of(device, "cpu update"), offloaded
-        self._weights = {p: pinned_like(p.of(p.parameter.data)) for p in parts if p.parameter not in offloaded}
-        self._grads: dict[Part, Tensor] = {}
+        self._resident = {part.parameter for part in parts if part.parameter not in offloaded}
+        count, self._elements = buffer_shape(parts)
+        self._buffers = deque(_Buffer() for _ in range(count))
         factors = pinned_like(torch.empty(len(parts), dtype=torch.float32, device="meta"))
         self._factors = dict(zip(parts, factors, strict=True))
         self._worker = ThreadPoolExecutor(1, initializer=torch.get_device_module(device).set_device, initargs=(device,))
-        self._pending: list[Future[None]] = []
+        self._pending: list[Future[Any]] = []
 
     def reserve(self, *, in_backward: bool) -> None:
-        """Makes room for the gradients before anything changes. After backward, an offloaded weight's is here."""
-        for part in self._factors if in_backward else self._weights:
-            if (grad := part.parameter.grad) is not None or in_backward:
-                self._gradient_buffer(part, torch.bfloat16 if grad is None else grad.dtype)
+        """Makes the buffers before anything changes. After backward, an offloaded weight's gradient is on the host."""
+        dtypes = {p.grad.dtype for p in self._resident if p.grad is not None} | (
+            {torch.bfloat16} if in_backward else set()
+        )
+        for buffer in self._buffers:
+            if self._resident:
+                self._flat(buffer, "weight", torch.bfloat16)
+            if dtypes:
+                self._flat(buffer, "grad", max(dtypes, key=lambda dtype: dtype.itemsize))
 
-    def _weight(self, part: Part) -> Tensor:
-        return self._weights[part] if part in self._weights else part.of(self._offloaded[part.parameter])
-
-    def _gradient_buffer(self, part: Part, dtype: torch.dtype) -> Tensor:
-        if part not in self._grads or self._grads[part].dtype is not dtype:
-            self._grads[part] = pinned_like(self._weight(part), dtype)
-        return self._grads[part]
+    def _flat(self, buffer: _Buffer, name: str, dtype: torch.dtype) -> Tensor:
+        if name not in buffer.flat or buffer.flat[name].element_size() < dtype.itemsize:
+            buffer.flat[name] = pinned_like(torch.empty(self._elements, dtype=dtype, device="meta"))
+        return buffer.flat[name]
 
     def submit(self, part: Part, grad: Tensor, factor: Tensor, update: Callable[[Tensor, Tensor, float], None]) -> Any:
         """`update` gets the weight, the gradient and its factor. Those two must live until the returned event."""
-        link, weight = self._link, self._weight(part)
-        resident = part.of(part.parameter.data) if part in self._weights else None
+        link, buffer, is_resident = self._link, self._buffers[0], part.parameter in self._resident
+        stored = weight = part.of(part.parameter.data if is_resident else self._offloaded[part.parameter])
+
+        def buffered(name: str, dtype: torch.dtype) -> Tensor:
+            return self._flat(buffer, name, dtype).view(dtype).as_strided(stored.shape, stored.stride())
+
+        if buffer.update and (returned := buffer.update.result()):  # Waits if the CPU is a whole round behind.
+            link.outbound.wait_event(returned)
         pairs, ready = [(self._factors[part], factor.reshape(()))], link.mark(link.main)
-        if resident is not None:
-            pairs.append((weight, resident))
-        if resident is not None or not grad.is_cpu or grad.stride() != weight.stride():
+        if is_resident:
+            pairs.append((weight := buffered("weight", stored.dtype), stored))
+        if is_resident or not grad.is_cpu or grad.stride() != stored.stride():
             if grad.is_cpu:  # The host copies it at once, and it may still be on its way there.
                 ready.synchronize()
-            pairs.append((self._gradient_buffer(part, grad.dtype), grad))
-            grad = self._grads[part]
+            pairs.append((buffered("grad", grad.dtype), grad))
+            grad = pairs[-1][0]
         arrived = link.copy(link.outbound, pairs, after=ready)
 
-        def work() -> None:
+        def work() -> Any:
             arrived.synchronize()
-            if not math.isnan(value := self._factors[part].item()):
-                update(weight, grad, value)
-                if resident is not None:
-                    link.copy(link.inbound, [(resident, weight)], after=None)
+            if math.isnan(value := self._factors[part].item()):
+                return None
+            update(weight, grad, value)
+            return link.copy(link.inbound, [(stored, weight)], after=None) if is_resident else None
 
-        self._pending.append(self._worker.submit(work))
+        buffer.update = self._worker.submit(work)
+        self._pending.append(buffer.update)
+        self._buffers.rotate(-1)
         return arrived
 
     def end(self) -> None:
         pending, self._pending = self._pending, []
+        for buffer in self._buffers:
+            buffer.update = None
         try:
             wait(pending)
         finally:  # Ctrl-C must not leave the thread writing to the weights.

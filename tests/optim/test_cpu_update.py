@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from internals import (
+    CPU_UPDATE_BUFFERED,
     CPU_UPDATE_NOTABLE,
     CPU_UPDATE_RATE,
     cpu_adam,
@@ -38,8 +39,9 @@ def cpu_updates(gpu, launches, monkeypatch):
     ],
     ids=str,
 )
-def test_the_cpus_share_of_an_update_is_the_gpus(cpu_updates, others, accumulate, clip_norm):
+def test_the_cpus_share_of_an_update_is_the_gpus(cpu_updates, monkeypatch, others, accumulate, clip_norm):
     """Five batches sum their gradients in fp32. One step is not finite, and a hook writes to a weight after each."""
+    monkeypatch.setattr(CPU_UPDATE_BUFFERED, 0)  # The parts take turns in two buffers.
     start, batches = flat(512, 3), values(4, 512, count=4 * accumulate)
     batches[accumulate][0][0, 0] = torch.nan
 

@@ -146,10 +146,8 @@ class PlanCost(Cost):
         """For a plan that offloads. After the fit, all state waits there, and the model too if the GPU is small."""
         profiled, update = self.profiled, self.update()
         summed = update.offloaded_trained * (not (self.in_backward or self.spread))
-        for_the_cpu = 2 * update.cpu_elements if self.in_backward else update.cpu_weights
-        gradients = (summed + for_the_cpu) * (1 + (self.passes() >= FP32_SUM_PASSES))
+        gradients = (summed + update.cpu_buffers) * (1 + (self.passes() >= FP32_SUM_PASSES))
         during = update.streamed + update.offloaded_weights + gradients + self.offloaded_activation_bytes()
-        during += update.cpu_weights
         model = profiled.arrived_bytes * (profiled.arrived_bytes + profiled.foreign_bytes > profiled.job.meter.room)
         masters = profiled.half_gradient_bytes // (1 + self.placement.compensated)
         return int(during and max(during, update.streamed + update.resident - masters + model))

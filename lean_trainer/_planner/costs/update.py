@@ -1,5 +1,6 @@
 """The bytes and the time of an update, with its traffic between ranks."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from lean_trainer._distributed.ddp import BUCKET_BYTES, NOTE_BYTES
 from lean_trainer._distributed.fsdp import blocks_of
+from lean_trainer._optim.cpu_adam import buffer_shape
 from lean_trainer._optim.layout import Layout
 from lean_trainer._planner.costs.time_model import DeviceRates
 from lean_trainer._step.job import Job
@@ -34,10 +36,10 @@ class Update:
     resident: int
     streamed: int
     streamed_last: int
-    #: The elements that the CPU updates, the bytes that the link is spared by that, and its copies of the weights.
+    #: The elements that the CPU updates, the bytes that the link is spared by that, and the host's 16-bit buffers.
     cpu_elements: int
     cpu_spared: int
-    cpu_weights: int
+    cpu_buffers: int
     #: The weights on the host: all, those that train, the largest, and how much of them is fetched ahead.
     offloaded_weights: int
     offloaded_trained: int
@@ -88,7 +90,7 @@ class Update:
             sum(layout.movable_bytes[last] for last in layout.parameters[-1:] if last in layout.offloaded_state),
             sum(part.elements for part in layout.on_cpu),
             spared + sum(size for size, _ in weights) - 5 * resident // 2,
-            resident,
+            2 * math.prod(buffer_shape(layout.on_cpu)) * (1 + bool(resident)),
             sum(offloaded),
             sum(sizes[parameter] for parameter in layout.offloaded_weights),
             max(offloaded, default=0),
