@@ -33,6 +33,8 @@ _SLACK = 0.04
 _HOPELESS = 1.5
 #: Page-locking so many bytes takes seconds.
 _SLOW_TO_LOCK = 4 << 30
+#: A profile of so many operators takes seconds. After the first, only the leanest variant is worth one.
+_SLOW_TO_PROFILE = 15_000
 #: If the step fits a GPU as it is, another plan replaces it only with this share of its time.
 _CLEARLY_FASTER = 0.9
 
@@ -78,6 +80,8 @@ class PlanSearch:
         self._too_large: set[object] = set()
         self._proof_room = ProofRoom(limit)
         self._timed: set[object] = set()
+        #: A plan that has run on whole batches, by what it takes to run a pass at all.
+        self._ran_whole: dict[frozenset[str], Choice] = {}
         self._peaks: dict[object, int] = {}
         self._shortfalls: dict[object, int] = {}
         self._split_is_proven = self._knows_weighting = self._tried_against_estimate = False
@@ -180,7 +184,7 @@ class PlanSearch:
         search_space, asynchronous = self.search_space, rates_of(self.job.device).asynchronous
         revision, best, bound = search_space.revision, None, ceiling
         for variant in (variants := search_space.variants(level)):
-            if not search_space.is_measured(variant) and self._is_needless(variant, best, ceiling):
+            if not search_space.is_measured(variant) and self._is_needless(variant, variants, best, ceiling):
                 continue
             if search_space.is_outdone(variant, variants):
                 continue
@@ -195,7 +199,7 @@ class PlanSearch:
                 best, bound = found, found.score
         return best
 
-    def _is_needless(self, variant: Choice, best: Candidate | None, ceiling: float) -> bool:
+    def _is_needless(self, variant: Choice, variants: Sequence[Choice], best: Candidate | None, ceiling: float) -> bool:
         """Whether a variant can be passed over without the time of a profile."""
         search_space, rates, dtype = self.search_space, rates_of(self.job.device), compute_dtype_of(variant)
         bare = tuple(strategy for strategy in variant if strategy.name not in search_space.added)
@@ -207,6 +211,12 @@ class PlanSearch:
             return True  # Smaller tiles are only slower.
         if search_space.offers_last_resorts and best.cost.placement.offloaded_weights:
             return True  # The leanest come first, and each profile would stream the whole model.
+        if (
+            rates.asynchronous
+            and len(best.profiled.profile.trace.ops) > _SLOW_TO_PROFILE
+            and search_space.has_leaner(variant, variants)
+        ):
+            return True
         if search_space.is_wasteful(variant) and any(strategy.downcasts_weights for strategy in best.strategies):
             search_space.wasteful.update(strategy.name for strategy in variant if strategy.compute_dtype())
             return True
@@ -272,6 +282,8 @@ class PlanSearch:
                     self.job, candidate.strategies, candidate.bucketing, self.batch, room, timing=timing
                 )
                 self._timed.add(candidate.profiled)
+                if not candidate.cost.microbatch_rows:
+                    self._ran_whole[_names(_essentials(candidate))] = _without_speed(candidate)
                 self._peaks[key, room], self.readings[key] = max(reading.peak, floor), reading
                 if not link.is_accelerator(self.job.device):  # A GPU's allocator takes less under a lower limit.
                     self.findings.peaks[key] = reading.peak
@@ -337,12 +349,14 @@ class PlanSearch:
 
     def _prove_on(self, batch: Any, candidate: Candidate) -> int:
         rows, essentials = candidate.cost.microbatch_rows or 1, _essentials(candidate)
-        everything = tuple(strategy for strategy in candidate.strategies if not strategy.for_speed)
+        everything = _without_speed(candidate)
         # The comparison needs more rows than a microbatch has, so it may need the plan's other savings, and more.
         has_others = len(essentials) + 1 < len(everything)
         proof = SplitProof(self.job, batch, rows, self._limit, candidate.bytes)
         options = (essentials, everything) if has_others else (essentials,)
         attempts = [(s, False) for s in options if self._proof_room.suffices_under(candidate, s)]
+        if whole := self._ran_whole.get(_names(essentials)):  # It has room for two rows, and so spares the spilling.
+            attempts.append((whole, False))
         untiled = tuple(strategy for strategy in essentials if not strategy.splits_modules)
         if untiled != essentials and self.search_space.has_run(untiled):  # A proof runs every tile, which is slow.
             attempts.insert(0, (untiled, True))
@@ -374,6 +388,14 @@ def _compiled_code(candidate: Candidate) -> object:
         if "fused" in profiled.mode
         else None
     )
+
+
+def _names(choice: Choice) -> frozenset[str]:
+    return frozenset(map(repr, choice))
+
+
+def _without_speed(candidate: Candidate) -> Choice:
+    return tuple(strategy for strategy in candidate.strategies if not strategy.for_speed)
 
 
 def _essentials(candidate: Candidate) -> Choice:

@@ -281,6 +281,11 @@ class SearchSpace:
         offered = (other for other in aided if _key(other) in map(_key, variants))
         return any(_is_leaner(other, variant) for other in offered) and not self.is_measured(variant)
 
+    def has_leaner(self, variant: Choice, variants: Sequence[Choice]) -> bool:
+        """Whether one of these saves all that it does and more, and has not failed."""
+        leaner = (other for other in variants if _is_leaner(other, variant) and not _is_leaner(variant, other))
+        return any(not self.is_measured(other) or self.measure(other).profiled for other in leaner)
+
     def measure_all(self, level: str, *, on_host: bool = False) -> None:
         """With `on_host`, only a few of the leanest variants, and on the CPU if they do not fit the GPU."""
         revision, variants = self.revision, self.variants(level)
