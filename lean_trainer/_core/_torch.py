@@ -4,6 +4,7 @@ import copy
 import inspect
 import logging
 import re
+import warnings
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
@@ -380,6 +381,17 @@ def strict_compilation(*, generalise: bool) -> Iterator[None]:
 
 #: Queues a CUDA kernel that only spins, for so many cycles.
 keep_busy = torch.cuda._sleep
+
+
+@contextmanager
+def without_autocast(operators: Iterable[str]) -> Iterator[None]:
+    """On a GPU, these operators of ATen keep their input's dtype. Unlike a mode, that holds in compiled code too."""
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            for name in operators:
+                library.impl(name, torch.library.fallthrough_kernel, "AutocastCUDA", allow_override=True)
+        yield
 
 
 @contextmanager

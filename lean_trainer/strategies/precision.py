@@ -147,6 +147,8 @@ def _autocast_custom_backwards(device_type: str, dtype: torch.dtype, outputs: Se
 # Their weights are tiny, and their kernels take 16-bit input with fp32 weights on every device.
 _NORMS = (_torch.NormWithStatistics, nn.LayerNorm, nn.GroupNorm)
 _SMALL = 1 << 14
+#: These only repeat values. Autocast would widen them, and with them the largest tensors of a U-Net.
+_COPYING = [f"{name}{dims}d" for name in ("upsample_nearest", "_upsample_nearest_exact") for dims in (1, 2, 3)]
 
 
 class Half(Precision):
@@ -219,6 +221,8 @@ class Half(Precision):
     def _install(self, setup: StepSetup, stack: ExitStack) -> None:
         super()._install(setup, stack)
         model, dtype = setup.model, self.dtype or native_dtype(setup.device)
+        if setup.device.type == "cuda":
+            stack.enter_context(_torch.without_autocast(_COPYING))
         kept = set(map(model.get_submodule, self._kept(model)))
         stay_fp32 = {parameter for module in kept for parameter in module.parameters()}
         models = setup.state.models()
