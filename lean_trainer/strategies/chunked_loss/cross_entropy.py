@@ -28,6 +28,7 @@ def chunk_size(tokens: int, weight: Tensor, *, fused: bool = False) -> int:
     classes, width = weight.shape
     ratio, fewest, most, multiple = (7, 4, 32, 4) if fused else (2, 8, 64, 1)
     size = ceil(tokens / min(max(classes // (ratio * width), fewest), most))
+    size = max(size, min(tokens, width // 2) * fused)  # These logits take half as much as the weight.
     size = min(size, max(2 * width, 2048) if fused else max(width // 4, 256))  # However long the sequence is.
     return max(1, size + -size % (ALIGNMENT if size > ALIGNMENT else multiple))
 
@@ -137,11 +138,12 @@ def _padding(classes: int) -> int:
 @cache
 def _works(device: torch.device, dtype: torch.dtype, classes: int) -> bool:
     def launch() -> None:
-        from lean_trainer.strategies.chunked_loss.kernel import cross_entropy
+        from lean_trainer.strategies.chunked_loss.kernel import cross_entropy, multiply
 
         logits = torch.zeros(1, classes + _padding(classes), dtype=dtype, device=device)
         zero = torch.zeros(1, device=device)
         cross_entropy(logits, zero.long(), zero, zero, classes, 0.0)
+        multiply(logits, zero)
 
     return kernels.works(device, launch)
 
@@ -181,8 +183,9 @@ class _FusedCrossEntropy(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        from lean_trainer.strategies.chunked_loss.kernel import multiply
+
         grads, ctx.grads = ctx.grads, None
         if grads is None:
             raise Unsuitable(NAME, "the loss is differentiated more than once")
-        # A factor with a dimension multiplies in fp32. A scalar would first be rounded to the gradient's dtype.
-        return *(None if own is None else own.mul_(grad[:1]) for own in grads), None, None, None, None
+        return *(None if own is None else multiply(own, grad[:1]) for own in grads), None, None, None, None

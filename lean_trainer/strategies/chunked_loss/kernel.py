@@ -33,6 +33,21 @@ def _cross_entropy(logits, targets, weights, losses, classes, smoothing, WIDTH: 
         tl.store(row + at, tl.where(at < classes, weight * grad, 0.0).to(logits.dtype.element_ty), at < WIDTH)
 
 
+@triton.jit
+def _multiply(values, factor, count, BLOCK: tl.constexpr):
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    product = tl.load(values + at, at < count).to(tl.float32) * tl.load(factor)
+    tl.store(values + at, product.to(values.dtype.element_ty), at < count)
+
+
+def multiply(tensor: Tensor, factor: Tensor) -> Tensor:
+    """In place and in fp32. torch would round the factor to 16 bits, or take four times as long."""
+    if not tensor.is_contiguous():
+        return tensor.mul_(factor)
+    _multiply[(triton.cdiv(tensor.numel(), 4096),)](tensor, factor, tensor.numel(), BLOCK=4096, num_warps=8)
+    return tensor
+
+
 def cross_entropy(
     logits: Tensor, targets: Tensor, weights: Tensor, losses: Tensor, classes: int, smoothing: float
 ) -> None:
