@@ -209,6 +209,16 @@ def assert_same_bits(model, other):
     torch.testing.assert_close(model.state_dict(), other.state_dict(), rtol=0, atol=0, check_device=False)
 
 
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return 2 * x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * grad
+
+
 class Residual(nn.Module):
     def __init__(self, width, middle=None):
         super().__init__()

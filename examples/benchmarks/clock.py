@@ -32,7 +32,9 @@ class Clock:
     def tick(self) -> bool:
         """Call it after each update. True after the last."""
         torch.cuda.synchronize()
-        if len(self._ends) == 2:  # The full collection that setting up has earned belongs in the warm-up.
+        if len(self._ends) == 1 + (
+            self._warm_up > 1
+        ):  # The full collection that setting up has earned belongs in the warm-up.
             gc.collect()
         self._ends.append(time.monotonic())
         done = len(self._ends) - 1

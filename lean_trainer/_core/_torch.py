@@ -193,6 +193,15 @@ HOOK_REGISTRIES = frozenset(name for name in vars(nn.Module()) if "_hooks" in na
 STATE_DICT_FIELDS = frozenset(name for name in vars(nn.Module()) if "state_dict" in name or "persistent" in name)
 
 
+def own_parameters(module: nn.Module) -> list[Tensor]:
+    """`parameters(recurse=False)` takes ten times as long, which shows on thousands of modules."""
+    return [parameter for parameter in module._parameters.values() if parameter is not None]
+
+
+def own_buffers(module: nn.Module) -> list[Tensor]:
+    return [buffer for buffer in module._buffers.values() if buffer is not None]
+
+
 def global_module_hooks() -> list[dict[int, Any]]:
     """The registries of the hooks that run for every module."""
     return [hooks for name, hooks in vars(nn.modules.module).items() if re.fullmatch(r"_global_\w+ward\w*_hooks", name)]
@@ -375,6 +384,8 @@ def strict_compilation(*, generalise: bool) -> Iterator[None]:
         # What a recomputed block does to Python's objects happens once, in its forward pass.
         tracing.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True),
         lowering.patch(force_non_lazy_backward_lowering=True, graphsafe_rng_functionalization=False),
+        # A product's input is made again from an earlier product's result. That saves a third of a block's memory.
+        lowering.patch(ban_recompute_materialized_backward=False),
     ):
         yield
 

@@ -13,6 +13,8 @@ from lean_trainer._core.memory.storages import tensors_in
 from lean_trainer._core.tensors import HOST, SIXTEEN_BITS, full_dtype, row_slices
 from lean_trainer._optim.shards import Shards
 
+_EVERY_MODULES = frozenset(vars(nn.Module()))
+
 
 def master_dtype(working: torch.dtype, *, compensated: bool = False) -> torch.dtype:
     """bf16 is the upper half of fp32, so 16 more bits make it exact. fp16 needs a whole copy."""
@@ -137,7 +139,7 @@ class Weights:
             self.masters.pop(tensor, None)
 
     def others(self) -> list[Tensor]:
-        found = (t for m in self.modules() for t in (*m.buffers(recurse=False), *_loose_tensors(m)))
+        found = (t for m in self.modules() for t in (*_torch.own_buffers(m), *_loose_tensors(m)))
         return [tensor for tensor in dict.fromkeys(found) if not isinstance(tensor, nn.Parameter)]
 
     def include(self, parameters: Iterable[Tensor]) -> None:
@@ -358,16 +360,16 @@ class Weights:
 
 def is_quantized(module: nn.Module) -> bool:
     """Whether a module keeps weights in a format of its own, which must be moved and never cast."""
-    for p in module.parameters(recurse=False):
+    for p in _torch.own_parameters(module):
         if type(p) is not nn.Parameter or not (p.is_complex() or (p.is_floating_point() and p.element_size() > 1)):
             return True
-    return any(b.dtype in (torch.uint8, torch.int8) for b in module.buffers(recurse=False))
+    return any(b.dtype in (torch.uint8, torch.int8) for b in _torch.own_buffers(module))
 
 
 def _loose_tensors(module: nn.Module) -> Iterator[Tensor]:
     """Tensors that are neither parameter nor buffer, such as a quantized layer's scales."""
-    holders = [v for k, v in vars(module).items() if k not in _torch.MODULE_REGISTRIES]
-    holders += [v for p in module.parameters(recurse=False) for v in vars(p).values()]
+    holders = [v for k, v in vars(module).items() if k not in _EVERY_MODULES]
+    holders += [v for p in _torch.own_parameters(module) for v in vars(p).values()]
     for holder in holders:
         if type(holder) in (bool, int, float, str) or (isinstance(holder, dict) and not holder):  # As nearly all are.
             continue

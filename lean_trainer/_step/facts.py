@@ -15,8 +15,10 @@ class CompileCache:
 
     #: The modules that are worth compiling, each with its kind, and the code that has been compiled for them.
     regions: Mapping[str, Hashable] = field(default_factory=dict)
+    #: Those that a pass calls once under `no_grad`. One that generates is called at many lengths, and is left alone.
+    without_grad: frozenset[str] = frozenset()
     compiled: dict[Hashable, Any] = field(default_factory=dict)
-    #: The code for each kind of tile.
+    #: The code for each kind of tile, or None if it cannot be compiled.
     tiles: dict[Hashable, Any] = field(default_factory=dict)
     #: A real step has had to compile.
     recompiled: bool = False

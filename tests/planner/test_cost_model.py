@@ -108,6 +108,13 @@ def test_compiling_fuses_no_cast_of_a_weight_away(candidate_for):
     assert {(op.launches, op.fixed_bytes) for op in casts} == {(1, casts[0].fixed_bytes)}
 
 
+def test_a_compiled_block_is_taken_to_keep_only_its_input_and_its_first_products_result(candidate_for):
+    def forward_peak(depth):
+        return candidate_for("compile", model=tower(depth, 256)).profiled.profile.peaks((), 1.0, "freed")[0]
+
+    assert forward_peak(4) - forward_peak(3) == pytest.approx(512 * (256 + 4 * 256) * 4, rel=0.01)
+
+
 @pytest.mark.parametrize("strategies", [[], [Microbatch(rows=64)]], ids=["whole", "in microbatches"])
 def test_a_step_of_uneven_batches_is_predicted_for_those_batches(strategies):
     def predicted(*rows):

@@ -15,13 +15,28 @@ from internals import (
     LOCKED_BYTES,
     LONG_STEP,
     SEARCH_SPACE_RATES,
+    SLOW_TO_PROFILE,
     STATUS_DELAY,
     STATUS_REFRESH,
+    TIME_MODEL_CPU,
     host,
     is_private_queue,
     time_model,
 )
-from support import Language, Outside, Residual, classes, default_loss, flat, sgd, tokens, tower, values, with_loss
+from support import (
+    Doubled,
+    Language,
+    Outside,
+    Residual,
+    classes,
+    default_loss,
+    flat,
+    sgd,
+    tokens,
+    tower,
+    values,
+    with_loss,
+)
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -166,14 +181,16 @@ def test_no_variant_is_profiled_that_a_leaner_one_with_streamed_weights_rules_ou
     assert "half" in streamed and streamed.endswith("done")
 
 
-class Doubled(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return 2 * x
-
-    @staticmethod
-    def backward(ctx, grad):
-        return 2 * grad
+def test_a_model_that_is_slow_to_profile_gets_the_plainest_and_the_leanest_variant(pretend_gpu, monkeypatch, caplog):
+    rates = replace(time_model._CPU, flops={32: 1e9, 16: 1e12}, slowdown_16bit=1, asynchronous=True)
+    monkeypatch.setattr(TIME_MODEL_CPU, rates)
+    monkeypatch.setattr(SLOW_TO_PROFILE, 0)
+    time_model.rates_of.cache_clear()
+    with caplog.at_level("DEBUG", "lean_trainer"):
+        Trainer(Language()).plan(tokens()[0], steps=1)
+    time_model.rates_of.cache_clear()
+    first, second = logged(caplog, "profiled")
+    assert "autocast" in first and "half" in second and "chunked_loss" in second
 
 
 def test_what_the_whole_models_tiles_cannot_do_costs_the_blocks_nothing(caplog):

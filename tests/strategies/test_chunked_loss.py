@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import (
+    Doubled,
     classes,
     compare,
     compare_on,
@@ -37,16 +38,6 @@ def test_known_values(logits, target, loss, expected):
     result = Trainer(model, loss=loss, strategies=["chunked_loss"]).fit([(torch.ones(1, 1), torch.tensor([target]))])
     assert result.losses[0] == pytest.approx(expected, rel=1e-3)
     assert "a chunk at a time" in str(result.plan)
-
-
-class Doubled(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return 2 * x
-
-    @staticmethod
-    def backward(ctx, grad):
-        return 2 * grad
 
 
 def flat_loss(z, y, **options):

@@ -13,6 +13,7 @@ from support import (
     assert_same_bits,
     classes,
     compare,
+    compare_on,
     drift,
     plain_loop,
     sgd,
@@ -252,3 +253,18 @@ def test_master_bits_do_not_outlive_a_load():
     first = trainer.fit(batches).losses[0]
     model.load_state_dict(initial)
     assert trainer.fit(batches).losses[0] == first
+
+
+@pytest.mark.gpu
+def test_half_keeps_nearest_upsampling_in_16_bits_while_it_trains():
+    seen = []
+
+    def loss(model, batch):
+        seen.append((larger := F.interpolate(model(batch[0]), scale_factor=2)).dtype)
+        return F.mse_loss(larger, batch[1])
+
+    model, batches = nn.Conv2d(4, 4, 1), [(torch.randn(2, 4, 8, 8), torch.randn(2, 4, 16, 16))] * 2
+    compare_on(torch.device("cuda"), model, batches, ["half"], loss=loss, optimizer=sgd)
+    assert seen[-1] is torch.bfloat16
+    with torch.autocast("cuda", torch.bfloat16):
+        assert F.interpolate(batches[0][0].cuda().bfloat16(), scale_factor=2).dtype is torch.float32

@@ -4,7 +4,7 @@ import bisect
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from lean_trainer._planner.costs.trace import NEVER, Call, Save, Trace
+from lean_trainer._planner.costs.trace import NEVER, Allocation, Call, Trace
 
 #: The share of light operators' traffic, and of their launches, that fusing leaves.
 _TRAFFIC, _LAUNCHES = 0.25, 0.4
@@ -14,23 +14,29 @@ _ENTRY_LAUNCHES = 30
 _STATIC_BUFFER_TRAFFIC = 6
 
 
-def _spans(trace: Trace, calls: Sequence[Call]) -> Iterator[tuple[range, range, list[Save]]]:
-    """Each call's ticks in the forward and in the backward pass, and what it saves."""
-    packed = [save.packed for save in trace.saves]
+def _spans(trace: Trace, calls: Sequence[Call]) -> Iterator[tuple[range, range, list[int]]]:
+    """Each call's ticks in the forward and in the backward pass, and the numbers of the saves that it uses."""
+    saves, packed = trace.saves, [save.packed for save in trace.saves]
     for call in calls:
-        saves = trace.saves[bisect.bisect_right(packed, call.start) : bisect.bisect_right(packed, call.end)]
-        used = [save for save in saves if save.unpacked < NEVER]
-        ends = [min(save.released, len(trace.ops)) for save in used]
-        yield range(call.start, call.end), range(min((s.unpacked for s in used), default=0), max(ends, default=0)), used
+        inside = range(bisect.bisect_right(packed, call.start), bisect.bisect_right(packed, call.end))
+        used = [at for at in inside if saves[at].unpacked < NEVER]
+        first = min((saves[at].unpacked for at in used), default=0)
+        last = max((min(saves[at].released, len(trace.ops)) for at in used), default=0)
+        yield range(call.start, call.end), range(first, last), used
 
 
 def fused(trace: Trace, calls: Sequence[Call]) -> Trace:
-    """Only what a heavy operator reads or writes is ever stored, and the rest is recomputed from that."""
-    ops, allocations, added = list(trace.ops), list(trace.allocations), []
+    """Only what a heavy operator reads or writes is ever made, and what light ones make is not kept for backward."""
+    ops, allocations, saves = list(trace.ops), list(trace.allocations), list(trace.saves)
     born = [allocation.born for allocation in allocations]
-    for forward, backward, saves in _spans(trace, calls):
-        last_heavy = max((tick for tick in forward if ops[tick].heavy), default=0)
-        saved = {save.allocation for save in saves}
+    for forward, backward, used in _spans(trace, calls):
+        stored = set[int]()
+        for at in sorted(used, key=lambda at: saves[at].allocation):
+            save = saves[at]
+            if (sources := _stored_for(save.allocation, allocations, forward, stored)) != {save.allocation}:
+                saves[at] = replace(save, remade=True)
+                saves += [replace(save, allocation=source) for source in sources]
+            stored |= sources
         for ticks in filter(None, (forward, backward)):
             for tick in ticks:
                 op = ops[tick]
@@ -39,17 +45,24 @@ def fused(trace: Trace, calls: Sequence[Call]) -> Trace:
                     launches = _LAUNCHES * (op.kind is not None) + _ENTRY_LAUNCHES * (tick == ticks.start)
                     ops[tick] = replace(op, fixed_bytes=fixed, scaled_bytes=scaled, launches=launches, kind=None)
             for index in range(bisect.bisect_left(born, ticks.start), bisect.bisect_left(born, ticks.stop)):
-                allocation = allocations[index]
-                made_heavily = trace.ops[allocation.born].heavy
-                if allocation.freed > ticks.stop + 1:
-                    continue
-                if not (made_heavily or allocation.essential):
-                    allocations[index] = replace(allocation, size=0)
-                elif made_heavily and allocation.born < last_heavy and index not in saved:
-                    reader = next((save for save in saves if save.packed > allocation.born), None)
-                    added += [replace(reader, allocation=index)] if reader else []
-    saves = sorted([*trace.saves, *added], key=lambda save: save.packed)
-    return replace(trace, ops=ops, allocations=allocations, saves=saves)
+                made = allocations[index]
+                if not (made.made_from is None or made.essential or index in stored or made.freed > ticks.stop + 1):
+                    allocations[index] = replace(made, size=0)
+    return replace(trace, ops=ops, allocations=allocations, saves=sorted(saves, key=lambda save: save.packed))
+
+
+def _stored_for(needed: int, allocations: Sequence[Allocation], forward: range, stored: set[int]) -> set[int]:
+    """What a region keeps to have that allocation in its backward pass: itself, or its sources if they add less."""
+    sources, pending, seen = set[int](), [needed], {needed}
+    while pending:
+        made = allocations[index := pending.pop()]
+        if made.made_from is None or index in stored or made.born < forward.start:
+            sources.add(index)
+        else:
+            pending += set(made.made_from) - seen
+            seen.update(made.made_from)
+    added = sum(allocations[index].size for index in sources - stored if allocations[index].born >= forward.start)
+    return sources if added <= allocations[needed].size else {needed}
 
 
 def replayed(trace: Trace, calls: Sequence[Call]) -> Trace:

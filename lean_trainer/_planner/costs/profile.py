@@ -119,6 +119,7 @@ class Profile:
         self._packed = column(save.packed for save in trace.saves)
         self._unpacked = column(save.unpacked for save in trace.saves)
         self._released = column(save.released for save in trace.saves)
+        self._remade = np.array([save.remade for save in trace.saves], dtype=bool)
         self._plain_ends = self._ends(np.ones(len(self._saved), dtype=bool))
 
         arrived = np.zeros(ticks + 1)
@@ -171,20 +172,24 @@ class Profile:
 
     def lives(self, blocks: tuple[Block, ...]) -> Lives:
         redone = self._redone(blocks)
-        ends = self._ends(self._in_force(redone))
+        in_force = self._in_force(redone)
+        ends, late = self._ends(in_force & ~self._remade), np.flatnonzero(in_force & self._remade)
+        late = late[np.unique(self._saved[late], return_index=True)[1]]
         for again in redone:
             ends[again.inputs] = np.maximum(ends[again.inputs], again.released.max(initial=0))
         return Lives(
-            np.concatenate([np.arange(len(ends)), *(r.allocations for r in redone)]),
-            np.concatenate([self._born, *(np.full(len(r.allocations), r.begins) for r in redone)]),
-            np.concatenate([ends, *(r.released for r in redone)]),
+            np.concatenate([np.arange(len(ends)), self._saved[late], *(r.allocations for r in redone)]),
+            np.concatenate(
+                [self._born, self._unpacked[late], *(np.full(len(r.allocations), r.begins) for r in redone)]
+            ),
+            np.concatenate([ends, self._released[late], *(r.released for r in redone)]),
         )
 
     @memoized
     def offloading(self, blocks: tuple[Block, ...], share: float, quota: float) -> Offloading:
         """Each leaves when the next one is saved, and is back when the next one is needed."""
         redone = [(span, self._recomputation(span)) for block in blocks for span in self.spans.get(block, ())]
-        in_force = self._in_force([again for _, again in redone])
+        in_force = self._in_force([again for _, again in redone]) & ~self._remade
         held, needed = np.full((2, len(self._born)), self._ticks)
         np.minimum.at(held, self._saved[in_force], self._packed[in_force])
         np.minimum.at(needed, self._saved[in_force], self._unpacked[in_force])

@@ -31,8 +31,10 @@ class Allocation:
     freed: int = NEVER
     last_read: int = 0
     kept: bool = False
-    #: Whether compiled code would store it too: a heavy operator reads it, or it is a mask.
+    #: Whether compiled code would make it too, since a heavy operator reads it.
     essential: bool = False
+    #: The allocations that a light operator has made it from. None if compiled code would not make it a second time.
+    made_from: tuple[int, ...] | None = None
     #: What it is a copy of, and whether that is a 16-bit copy of something wider.
     source: Source | None = None
     downcast: bool = False
@@ -50,6 +52,8 @@ class Save:
     packed: int
     unpacked: int = NEVER
     released: int = NEVER
+    #: Whether compiled code lets the tensor go, and makes it again when it is needed.
+    remade: bool = False
 
 
 @dataclass
@@ -84,6 +88,8 @@ class Call:
     tiled: bool = False
     #: Whether it returned one number with a gradient, such as a loss.
     scalar: bool = False
+    #: Whether it ran under `no_grad`, as a teacher does.
+    without_grad: bool = False
 
 
 @dataclass

@@ -6,6 +6,7 @@ it does with `.item()` or with branches on data.
 """
 
 import inspect
+import math
 import traceback
 import weakref
 from collections.abc import Callable, Container, Hashable, Mapping, Sequence
@@ -30,6 +31,7 @@ from lean_trainer._planner.costs.trace import Allocation, Call, Line, Op, Save, 
 
 Named = Mapping[str, Tensor]
 _CONVERT, _CLONE = torch.ops.aten._to_copy.default, torch.ops.aten.clone.default
+_GROUPED = "_grouped_mm"
 _READING = torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape
 
 
@@ -111,13 +113,15 @@ class Tracer(_torch.TorchDispatchMode):
         inputs = list(tensors_in((args, kwargs)))
         work.kind, work.heavy, work.cast = kind_of(op, inputs), _is_heavy(op), _torch.op_name(op) == "_to_copy"
         work.waits = _waits_for(self._device, op, inputs, args, kwargs, result)
-        from_batch = not self._from_batch.isdisjoint(storage_ids(inputs))
+        read = storage_ids(inputs)
+        from_batch, known = not self._from_batch.isdisjoint(read), [self._live[k][0] for k in read if k in self._live]
         for tensor, storage in new_storages(op, inputs, result):
             if storage.device == self._device:
                 made = Allocation(storage.nbytes(), self._scales(tensor, from_batch), self.now, dtype=tensor.dtype)
                 whole = not tensor.is_nested and tensor.numel() * tensor.element_size() == made.size
                 made.shape = tuple(tensor.shape) if whole else (made.size // tensor.element_size(),)
                 made.lines = _calling_lines() if self.now < self.trace.backward_start else ()
+                made.made_from = None if work.heavy or _is_drawn(op, tensor) else tuple(known)
                 self._allocate(storage, made)
                 if op is _CONVERT or op is _CLONE:
                     self._note_copy(inputs[0], tensor)
@@ -183,7 +187,7 @@ class Tracer(_torch.TorchDispatchMode):
             if key in self._live:
                 allocation = self.trace.allocations[self._live[key][0]]
                 scales = allocation.scales
-                allocation.essential |= work.heavy or tensor.dtype is torch.bool
+                allocation.essential |= work.heavy
                 if self.now < self.trace.backward_start:
                     allocation.last_read = self.now
             else:
@@ -209,7 +213,7 @@ class Tracer(_torch.TorchDispatchMode):
         if self._stack[-1].tiled:
             return forward(*args, **kwargs)
         call = Call(name, module, self._tick(), self._indices((args, kwargs)), tiled=module in self._tiled)
-        call.lazy = _holds_lazy((args, kwargs))
+        call.lazy, call.without_grad = _holds_lazy((args, kwargs)), not torch.is_grad_enabled()
         self._stack[-1].children.append(call)
         self._stack.append(call)
         try:
@@ -283,7 +287,13 @@ def _outline(tensor: Tensor) -> tuple[int, ...]:
 @cache
 def _is_heavy(op: Any) -> bool:
     """Matrix products, convolutions and attention, which a compiler leaves to their libraries."""
-    return _torch.op_packet(op) in flop_registry or _torch.op_name(op).startswith("_scaled_dot_product")
+    return _torch.op_packet(op) in flop_registry or _torch.op_name(op).startswith(("_scaled_dot_product", _GROUPED))
+
+
+def _is_drawn(op: Any, result: Tensor) -> bool:
+    """Dropout draws only its mask."""
+    is_random = torch.Tag.nondeterministic_seeded in op.tags
+    return is_random and (result.dtype is torch.bool or "dropout" not in _torch.op_name(op))
 
 
 def _waits_for(device: torch.device, op: Any, inputs: Sequence[Tensor], args: Any, kwargs: Any, result: Any) -> bool:
@@ -305,6 +315,11 @@ def flops_of(op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> float:
         backward = name.endswith("backward")
         query, key = args[backward], args[backward + 1]
         return (10 if backward else 4) * query.numel() * key.shape[-2]
+    if name == _GROUPED:  # Each row or column meets one expert, unless both operands are batches.
+        left, right = args[:2]
+        return 2.0 * math.prod(left.shape[0 if right.ndim == 3 else -2 :]) * right.shape[-1]
+    if name == "addmm":  # torch's formula refuses a dtype for the result.
+        return 2.0 * args[1].numel() * args[2].shape[-1]
     if _is_heavy(op):
         with suppress(Exception):
             return float(flop_registry[_torch.op_packet(op)](*args, **kwargs, out_val=result))

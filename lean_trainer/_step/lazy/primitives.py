@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.attention import sdpa_kernel
 
 from lean_trainer._core import _torch
+from lean_trainer._core.tensors import SIXTEEN_BITS
 
 
 def seed(input: Tensor) -> Tensor:
@@ -56,6 +57,8 @@ class TiledLinear:
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     if total.dtype is left.dtype:
         torch.addmm(total, left, right, out=total)
+    elif total.is_cuda and total.dtype is torch.float32 and left.dtype in SIXTEEN_BITS:
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
     else:
         total += left @ right
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from itertools import groupby
 from math import ceil
 from typing import Any, NamedTuple
 
@@ -123,10 +124,11 @@ class Program:
         positions = {path: _positions(path) for path in {slot.path for slot in chain.sources}}
         self._sources = [_Source(places[s], tensors[s.value], s.axis, positions[s.path]) for s in chain.sources]
         self._outputs = [(places[slot], slot.axis) for slot in chain.outputs if slot.axis]
-        steps: dict[object, _Step] = {}
+        steps, firsts = dict[object, _Step](), dict[object, _Slot]()
         for slot, (cut, inputs) in chain.computed.items():
             key = slot.value.operation, inputs
             step = steps.get(key) or _step(slot, cut, tuple(places[each] for each in inputs))
+            firsts.setdefault(key, slot)
             step.outputs[slot.value.index] = places[slot]
             steps[key] = step._replace(grad=step.grad or slot.value.requires_grad)
         self._steps, kept = list(steps.values()), {place for place, _ in self._outputs}
@@ -137,6 +139,9 @@ class Program:
         self._random = any(step.seed is not None for step in self._steps)
         self._compiler = None if self._random else scope.compiler
         self._key = _key_of(chain, places) if self._compiler else None
+        self._stretches = [(range(len(steps)), False)]
+        if self._compiler:
+            self._stretches = _stretches(list(firsts.values()), self._rows)
         self._samples: list[Tensor] = []
         self._versions: list[Version] = []
         self._contents: list[Tensor] = []
@@ -231,19 +236,32 @@ class Program:
         return lambda rows: whole | {s.place: tiles.read(_rows_of(s, rows)).detach() for s, tiles in tiled}
 
     def _run(self, values: dict[int, Any], rows: slice, layers: Mapping[int, TiledLinear]) -> list[Tensor]:
-        if self._compiler:
-            places, count = list(values), count_of(rows)
+        for steps, is_fusible in self._stretches:
+            if not (is_fusible and self._run_fused(steps, values, rows)):
+                self._interpret(steps, values, rows, layers)
+        return [values[place] for place, _ in self._outputs]
 
-            def plain(*tensors: Tensor) -> list[Tensor]:
-                return self._interpret(dict(zip(places, tensors, strict=True)), rows, {})
+    def _run_fused(self, steps: range, values: dict[int, Any], rows: slice) -> bool:
+        made = [place for at in steps for place in self._steps[at].outputs.values()]
+        read = list(dict.fromkeys(place for at in steps for place in self._steps[at].inputs if place in values))
+        freed = {place for at in steps for place in self._freed[at]}
+        lasting = [place for place in made if place not in freed]
 
-            if results := self._compiler.run_tile((self._key, count), plain, list(values.values())):
-                return list(results)
-        return self._interpret(values, rows, layers)
+        def plain(*tensors: Tensor) -> list[Tensor]:
+            self._interpret(steps, own := dict(zip(read, tensors, strict=True)), rows, {})
+            return [own[place] for place in lasting]
 
-    def _interpret(self, values: dict[int, Any], rows: slice, layers: Mapping[int, TiledLinear]) -> list[Tensor]:
+        key, tensors = (self._key, steps, count_of(rows)), [values[place] for place in read]
+        if results := self._compiler and self._compiler.run_tile(key, plain, tensors):
+            values.update(zip(lasting, results, strict=True))
+            for place in freed.intersection(read):
+                del values[place]
+        return bool(results)
+
+    def _interpret(self, steps: range, values: dict[int, Any], rows: slice, layers: Mapping[int, TiledLinear]) -> None:
         count, differentiating = count_of(rows), torch.is_grad_enabled()
-        for at, step in enumerate(self._steps):
+        for at in steps:
+            step = self._steps[at]
             inputs = [values[place] for place in step.inputs]
             if differentiating and not step.grad:
                 inputs = [tensor.detach() for tensor in inputs]
@@ -258,7 +276,25 @@ class Program:
             for place in self._freed[at]:
                 del values[place]
             del inputs, result
-        return [values[place] for place, _ in self._outputs]
+
+
+def _stretches(slots: Sequence[_Slot], rows: int) -> list[tuple[range, bool]]:
+    """Runs of the steps that make these slots, and whether each is worth compiling.
+
+    Compiled code would make a weight's gradient for each tile, so a layer stays outside if that exceeds its output.
+    """
+
+    def is_outside(at: int) -> bool:
+        value, axis, _ = slots[at]
+        if not (value.operation and value.operation.name == "linear" and axis):
+            return False
+        return value.operation.inputs[1].numel * axis.length > value.numel * rows
+
+    runs = ((list(run), outside) for outside, run in groupby(range(len(slots)), is_outside))
+    return [
+        (range(run[0], run[-1] + 1), not outside and sum(slots[at].value.base is None for at in run) > 1)
+        for run, outside in runs
+    ]
 
 
 def _step(slot: _Slot, cut: Cut, inputs: tuple[int, ...]) -> _Step:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from lean_trainer._core import _torch
 from lean_trainer._core.errors import Unsuitable
+from lean_trainer._core.memory import link
 from lean_trainer._core.patching import patched, without_numbers
 from lean_trainer._planner.strategy import BuiltInStrategy, PlanSituation, Strategy
 from lean_trainer._step.lazy.axes import Axis
@@ -136,6 +137,8 @@ class _LazyHeads:
         scope = Scope(NAME, self.setup.state.written, fused_loss=None if self.setup.evaluating else fused_loss)
         scope.sampled, scope.careful = self.setup.samples_tiles, self._careful
         scope.checking = self.setup.checking and self.setup.trial  # A real step must not wait for the device.
+        if link.is_accelerator(self.setup.device) and not (self.setup.facts.uneven or self.setup.stream):
+            scope.compiler = self.setup.compiler  # It compiles for each size of chunk, and cannot fetch a weight.
         self.scope, self.calls = scope, {}
         try:
             with recording(scope):

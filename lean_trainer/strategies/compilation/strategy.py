@@ -1,6 +1,7 @@
 """`compile` and `cuda_graph`. Both work on regions: the modules that repeat, so that one compilation serves many."""
 
 import functools
+import logging
 import types
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -70,13 +71,20 @@ class Compile(_TracingStrategy):
 
     name = "compile"
     order = 25
+    _without_grad = True
+
+    def amended_for(self, error: Exception, *, required: bool) -> Strategy | None:
+        if isinstance(error, _FailedWithoutGrad) and self._without_grad:
+            return self.with_settings(_without_grad=False)
+        return super().amended_for(error, required=required)
 
     def obstacle(self, situation: PlanSituation) -> str:
         missing = "" if kernels.has_compiler(situation.device) else "no compiler is installed"
         return super().obstacle(situation) or missing
 
     def _effect(self) -> str:
-        return "fuses the kernels of the blocks" + "; recomputes them from outside" * (not self._inner_recompute)
+        text = "fuses the kernels of the blocks" + "; not of those under no_grad" * (not self._without_grad)
+        return text + "; recomputes them from outside" * (not self._inner_recompute)
 
     def setup_seconds(self, profiled: ProfiledStep) -> float:
         if profiled.job.facts.compilation.compiled:
@@ -87,7 +95,8 @@ class Compile(_TracingStrategy):
         return profiled if self.is_noop else _with_regions(profiled, self.name).fused()
 
     def _install(self, setup: StepSetup, stack: ExitStack) -> None:
-        _install_compiler(setup, stack, inner_recompute=self._inner_recompute).fuses = True
+        compiler = _install_compiler(setup, stack, inner_recompute=self._inner_recompute)
+        compiler.fuses, compiler.without_grad = True, self._without_grad
 
 
 class CudaGraph(_TracingStrategy):
@@ -178,7 +187,10 @@ def _with_regions(profiled: ProfiledStep, strategy: str) -> ProfiledStep:
         raise Unsuitable(strategy, "no module does enough work of its own")
     if _grouping(regions) != _grouping(cache.regions):  # Compiled code is found by its kind.
         cache.regions = regions
-    return profiled.marked([call for call in calls if call.name in regions])
+    frozen = Counter(call.name for call in calls if call.without_grad)
+    cache.without_grad = frozenset(name for name in regions if frozen[name] == 1)
+    in_regions = (call for call in calls if call.name in regions)
+    return profiled.marked([call for call in in_regions if not call.without_grad or call.name in cache.without_grad])
 
 
 def _grouping(regions: Mapping[str, Hashable]) -> dict[str, str]:
@@ -201,6 +213,10 @@ def _kind(call: Call, trace: Trace) -> tuple[object, ...]:
 
 class _InnerRecomputeFailed(Unsuitable):
     """A region cannot be compiled with `torch.utils.checkpoint` inside it."""
+
+
+class _FailedWithoutGrad(Unsuitable):
+    """A region that runs under `no_grad` cannot be compiled."""
 
 
 def _plainly(forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -247,6 +263,7 @@ class Compiler:
     setup: StepSetup
     inner_recompute: bool
     fuses: bool = False
+    without_grad: bool = False
     graph_runner: CudaGraphRunner | None = None
     #: The autograd nodes that regions have made. Their number differs between a capture and a replay.
     own_nodes: int = 0
@@ -259,6 +276,10 @@ class Compiler:
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of a patched model gets None for its compiler, and runs its plain code."""
         return type(None), ()
+
+    def runs_without_grad(self, name: str) -> bool:
+        is_listed = name in self.setup.facts.compilation.without_grad
+        return is_listed and self.fuses and self.without_grad and not torch.is_inference_mode_enabled()
 
     def takes_over(self, name: str, *, keeps_attention: bool) -> bool:
         """Recomputes a region inside its compiled backward, which leaves out what no gradient needs.
@@ -294,16 +315,19 @@ class Compiler:
                     # Without a table, torch 2.14 traces `detach` as an alias, which lets the gradient through.
                     graph = make_fx(function, decomposition_table={}, tracing_mode="fake")(*tensors)
                     known[key] = _torch.inductor(graph, tensors, _OPTIONS)
-                return known[key](*tensors)
+                return known[key] and known[key](*tensors)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
-            raise Unsuitable(Compile.name, f"a tile cannot be compiled ({summary(error)})") from error
+            logging.getLogger("lean_trainer").debug("a tile cannot be compiled: %s", summary(error))
+            known[key] = None
+            return None
         finally:
             self.own_nodes += _torch.graph_nodes_made() - nodes
 
     def run(self, name: str, kind: Hashable, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
-        facts, inside = self.setup.facts, self._recomputed_inside.get(name)
+        facts, grad = self.setup.facts, torch.is_grad_enabled()
+        inside = grad and self._recomputed_inside.get(name)
         entry = _plainly if not inside else _keeping_attention if self._keeps_attention[name] else _recomputing
         if not self._in_a_step.on:
             return entry(forward, args, kwargs)
@@ -311,13 +335,13 @@ class Compiler:
         stream = self.setup.stream
         if any(mode is not stream for mode in _torch.function_modes()):
             raise Unsuitable(blamed, "the forward pass runs under a TorchFunctionMode, which must see each call")
-        known, key = facts.compilation.compiled, (kind, entry, self.fuses, stream is None)
+        known, key = facts.compilation.compiled, (kind, entry, self.fuses, stream is None, grad)
         if key not in known:
             known[key] = _compiled(entry, fuses=self.fuses)
         if self.setup.trial:
             _torch.mark_lengths(tensors_in((args, kwargs)), facts.lengths)
         # A backward graph cannot repeat the random draws of a forward graph.
-        replayable = name not in self._recomputed_inside or (inside and not facts.random)
+        replayable = grad and (name not in self._recomputed_inside or (inside and not facts.random))
         _running.append((self.graph_runner if replayable else None, stream))
         nodes, compilations = _torch.graph_nodes_made(), len(_compilations)
         try:
@@ -328,7 +352,7 @@ class Compiler:
         except Exception as error:
             if isinstance(getattr(error, "inner_exception", None), torch.OutOfMemoryError):
                 raise torch.OutOfMemoryError(str(error)) from error
-            failure = _InnerRecomputeFailed if inside else Unsuitable
+            failure = _InnerRecomputeFailed if inside else Unsuitable if grad else _FailedWithoutGrad
             raise failure(blamed, f"{name or 'the model'} cannot be compiled ({summary(error)})") from error
         finally:
             _running.pop()
@@ -339,7 +363,7 @@ class Compiler:
 def _run_region(
     compiler: Compiler | None, name: str, kind: Hashable, module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
-    if compiler is None or not torch.is_grad_enabled():
+    if compiler is None or not (torch.is_grad_enabled() or compiler.runs_without_grad(name)):
         return forward(*args, **kwargs)
     return compiler.run(name, kind, module, forward, args, kwargs)
 
