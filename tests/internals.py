@@ -41,7 +41,7 @@ from lean_trainer._step.weight_stream import HostSource, WeightStream
 from lean_trainer.engine.plan_cache import CachedPlan, PlanCache
 from lean_trainer.strategies.compilation.graph_runner import StaticInputs
 from lean_trainer.strategies.compilation.strategy import _compilations
-from lean_trainer.strategies.offload_activations import _Arena
+from lean_trainer.strategies.offload_activations import ActivationOffloader, _Arena
 from lean_trainer.strategies.precision import native_dtype
 from lean_trainer.trainer.data.loader_state import generators_of
 from lean_trainer.trainer.data.sharding import sharded_loader
@@ -67,6 +67,8 @@ HOST_MEMORY = "lean_trainer._core.memory.host.host_memory"
 LOCKED_BYTES = "lean_trainer._core.memory.host.locked_bytes"
 READBACK_WAIT = "lean_trainer._core.memory.link.Readback.wait"
 IS_ACCELERATOR = "lean_trainer._core.memory.link.is_accelerator"
+OFFLOADED_SHARE = "lean_trainer.strategies.offload_activations._SHARE"
+OFFLOADER_GET = "lean_trainer.strategies.offload_activations.ActivationOffloader._get"
 SLOW_TO_PROFILE = "lean_trainer._planner.plan_search._SLOW_TO_PROFILE"
 STATUS_DELAY = "lean_trainer._core.status._DELAY"
 STATUS_REFRESH = "lean_trainer._core.status._REFRESH", "lean_trainer._core.status._BETWEEN_LINES"

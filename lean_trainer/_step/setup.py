@@ -24,6 +24,8 @@ class CompiledBlocks(Protocol):
     """What the step and other strategies need to know of compiled code."""
 
     compilations: int
+    #: Stands for the call of a region that is under way, if one is.
+    running: object
     #: The nodes that the compiler's own work has added to autograd's count.
     own_nodes: int
     graph_runner: Any

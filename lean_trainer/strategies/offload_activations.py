@@ -55,7 +55,10 @@ class OffloadActivations(BuiltInStrategy):
         return f"offloads {amount} saved activations" if self._quota else ""
 
     def _install(self, setup: StepSetup, stack: ExitStack) -> None:
-        offloader = ActivationOffloader(setup.state.models(), setup.device, self._quota)
+        def region_call() -> object:
+            return setup.compiler and setup.compiler.running
+
+        offloader = ActivationOffloader(setup.state.models(), setup.device, self._quota, region_call)
         setup.forward_contexts.append(offloader.forward_pass)
         setup.holders.append(offloader.hold)
         stack.callback(offloader.close)
@@ -90,7 +93,6 @@ class _Offloaded:
 
     lane: link.Link
     on_host: list[Tensor]
-    previous: "weakref.ref[_Offloaded] | None"
     origin: "weakref.ref[torch.UntypedStorage]"
     version: int
     #: Its bytes, while they are being copied out and once they are being copied back.
@@ -110,15 +112,28 @@ class _Offloaded:
             self.lane.main.wait_event(self.loaded or self.stored)
 
 
-class ActivationOffloader:
-    """Device memory is freed only after the compute stream has waited for the copy that uses it."""
+#: Storages that leave together and come back together.
+_Burst = list["weakref.ref[_Offloaded]"]
 
-    def __init__(self, model: nn.Module, device: torch.device, quota: float) -> None:
-        self._model, self._device, self._quota = model, device, quota
+
+def _living(burst: _Burst) -> list[_Offloaded]:
+    return [entry for reference in burst if (entry := reference())]
+
+
+class ActivationOffloader:
+    """Device memory is freed only after the compute stream has waited for the copy that uses it.
+
+    A compiled region saves its tensors all at once, and asks for them all at once. `region_call` tells those apart.
+    """
+
+    def __init__(self, model: nn.Module, device: torch.device, quota: float, region_call: Callable[[], object]) -> None:
+        self._model, self._device, self._quota, self._region_call = model, device, quota, region_call
         self._lane, self._arena = link.link_of(device, "activations"), _Arena()
         self._weights: set[int] | None = None
         self._entries: weakref.WeakValueDictionary[int, _Offloaded] = weakref.WeakValueDictionary()
-        self._last: weakref.ref[_Offloaded] | None = None
+        self._burst: _Burst = []
+        self._previous: _Burst = []
+        self._call: object = None
         self._bytes = 0
 
     @contextmanager
@@ -129,7 +144,7 @@ class ActivationOffloader:
         self._lane.main.wait_stream(self._lane.inbound)
         self._arena.clear()
         self._entries.clear()
-        self._last, self._bytes = None, 0
+        self._burst, self._previous, self._bytes = [], [], 0
         yield
 
     def close(self) -> None:
@@ -144,40 +159,46 @@ class ActivationOffloader:
         key = _torch.storage_id(storage)
         if storage.nbytes() < SMALLEST_OFFLOADED or key in (self._weights or ()):
             return None
-        entry = self._entries.get(key)
-        if entry is None or entry.origin() is not storage or entry.version != _torch.version(tensor):
-            self._free_last()
+        entry, call = self._entries.get(key), self._region_call()
+        is_new = entry is None or entry.origin() is not storage or entry.version != _torch.version(tensor)
+        if call is not self._call or (is_new and call is None):
+            self._end_burst()
+        self._call = call
+        if is_new:
             if self._bytes >= self._quota:
                 return None
             entry = self._entries[key] = self._copy_out(tensor, storage)
-        return functools.partial(self._get, entry, tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride())
+        layout = tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride()
+        return functools.partial(self._get, self._entries[key], self._burst, self._previous, *layout)
 
     def _copy_out(self, tensor: Tensor, storage: torch.UntypedStorage) -> _Offloaded:
         lane, alias = self._lane, tensor.detach()
         with _torch.unobserved():
             data = tensor.new_empty(0, dtype=torch.uint8).set_(storage)
             on_host = self._arena.take(len(data))
-            entry = _Offloaded(lane, on_host, self._last, weakref.ref(storage), _torch.version(tensor), data, alias)
+            entry = _Offloaded(lane, on_host, weakref.ref(storage), _torch.version(tensor), data, alias)
             pairs = list(zip(on_host, data.split([len(part) for part in on_host]), strict=True))
             entry.stored = lane.copy(lane.outbound, pairs, after=lane.mark(lane.main))
-        self._last, self._bytes = weakref.ref(entry), self._bytes + len(data)
+        self._burst.append(weakref.ref(entry))
+        self._bytes += len(data)
         return entry
 
-    def _free_last(self) -> None:
-        """Each copy overlaps with compute until the next one starts."""
-        entry = self._last and self._last()
-        if entry and entry.alias is not None:
+    def _end_burst(self) -> None:
+        """Each burst of copies overlaps with compute until the next one starts."""
+        for entry in _living(self._burst):
             self._lane.main.wait_event(entry.stored)
             entry.overwritten = entry.was_overwritten()
             entry.on_device = entry.alias = None
+        if self._burst:
+            self._burst, self._previous = [], self._burst
 
-    def _get(self, entry: _Offloaded, dtype: torch.dtype, *layout: Any) -> Tensor:
+    def _get(self, entry: _Offloaded, burst: _Burst, previous: _Burst, dtype: torch.dtype, *layout: Any) -> Tensor:
         if entry.was_overwritten():
             raise ChangedInPlace
         with _torch.without_function_modes():
             data = self._copy_back(entry)
-            if previous := entry.previous and entry.previous():  # Backward will ask for that one next.
-                self._copy_back(previous)
+            for other in _living(burst and [*burst, *previous]):  # Backward will ask for these next.
+                self._copy_back(other)
             self._lane.main.wait_event(entry.loaded or entry.stored)
             with _torch.unobserved():
                 return data.new_empty(0, dtype=dtype).set_(data.untyped_storage(), *layout)

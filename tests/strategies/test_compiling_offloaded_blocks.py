@@ -1,8 +1,11 @@
-"""Compiled blocks whose weights are offloaded."""
+"""Compiled blocks whose weights or activations are offloaded."""
 
 import pytest
 import torch
 from internals import (
+    OFFLOADED_SHARE,
+    OFFLOADER_GET,
+    ActivationOffloader,
     _compilations,
 )
 from stand_ins import quick_compiler_fixture  # noqa: F401
@@ -88,3 +91,15 @@ def test_a_hook_calls_a_compiled_block_whose_weights_are_offloaded(gpu, quick_co
 
     options = {"strategies": ["compile", "offload_weights"], "exclude": ["half", "autocast"]}
     assert "compile" in in_force(Probing(tower(3, 128), optimizer=sgd, **options).fit(classes(16)))
+
+
+def test_what_a_compiled_block_has_saved_comes_back_a_block_ahead(gpu, quick_compiler, monkeypatch):
+    late, get = [], ActivationOffloader._get
+    monkeypatch.setattr(
+        OFFLOADER_GET, lambda self, entry, *layout: late.append(entry.on_device is None) or get(self, entry, *layout)
+    )
+    strategies = ["compile", "offload_activations"]
+    monkeypatch.setattr(OFFLOADED_SHARE, 10)
+    result = compare_on(gpu, tower(4, width=128), classes(256), strategies, optimizer=sgd)
+    assert in_force(result) >= set(strategies)
+    assert len(late) > 20 and not any(late[-10:])

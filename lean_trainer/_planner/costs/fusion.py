@@ -48,7 +48,9 @@ def fused(trace: Trace, calls: Sequence[Call]) -> Trace:
                 made = allocations[index]
                 if not (made.made_from is None or made.essential or index in stored or made.freed > ticks.stop + 1):
                     allocations[index] = replace(made, size=0)
-    return replace(trace, ops=ops, allocations=allocations, saves=sorted(saves, key=lambda save: save.packed))
+    saves.sort(key=lambda save: save.packed)
+    compiled = [(call.start, call.end) for call in calls]
+    return replace(trace, ops=ops, allocations=allocations, saves=saves, compiled=compiled)
 
 
 def _stored_for(needed: int, allocations: Sequence[Allocation], forward: range, stored: set[int]) -> set[int]:

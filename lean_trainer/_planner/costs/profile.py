@@ -187,7 +187,10 @@ class Profile:
 
     @memoized
     def offloading(self, blocks: tuple[Block, ...], share: float, quota: float) -> Offloading:
-        """Each leaves when the next one is saved, and is back when the next one is needed."""
+        """Each leaves when the next one is saved, and is back when the next one is needed.
+
+        Those of a compiled call go together.
+        """
         redone = [(span, self._recomputation(span)) for block in blocks for span in self.spans.get(block, ())]
         in_force = self._in_force([again for _, again in redone]) & ~self._remade
         held, needed = np.full((2, len(self._born)), self._ticks)
@@ -202,10 +205,25 @@ class Profile:
         found = np.flatnonzero((held < self._ticks) & (sizes >= SMALLEST_OFFLOADED))
         found = found[np.argsort(held[found], kind="stable")]
         count = int((sizes[found].cumsum() - sizes[found] < quota).sum())
-        chosen, following = found[:count], found[1 : count + 1]
-        leave = np.maximum(self._freed[chosen], np.r_[held[following], self._ticks][:count])
-        back = np.minimum(needed[chosen], np.r_[needed[chosen[1:]], self._ticks][:count])
+        bursts = self._bursts(held[found])
+        chosen, own = found[:count], bursts[:count]
+        saved_at, needed_at = np.full((2, len(found) + 1), self._ticks)
+        np.minimum.at(saved_at, bursts, self._call_ends(held[found]))
+        np.minimum.at(needed_at, own, needed[chosen])
+        leave, back = np.maximum(self._freed[chosen], saved_at[own + 1]), np.minimum(needed[chosen], needed_at[own + 1])
         return Offloading(chosen, leave, back, float(sizes[chosen].sum()), float(sizes[chosen] @ ~spaced[chosen]))
+
+    def _bursts(self, ticks: Ints) -> Ints:
+        """Numbers these ascending ticks, with one number for all in a compiled call."""
+        ends = self._call_ends(ticks)
+        is_compiled = np.isin(ends, [end for _, end in self.trace.compiled])
+        return np.cumsum((np.diff(ends, prepend=-1) > 0) | ~is_compiled) - 1
+
+    def _call_ends(self, ticks: Ints) -> Ints:
+        ends = ticks.copy()
+        for start, end in self.trace.compiled:
+            ends[slice(*np.searchsorted(ticks, (start + 1, end + 1)))] = end
+        return ends
 
     def attention_in(self, span: Span) -> tuple[Ints, Ints]:
         """Its ticks there, and the allocations that it makes."""

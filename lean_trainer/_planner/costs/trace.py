@@ -106,6 +106,8 @@ class Trace:
     rerun: set[str] = field(default_factory=set)
     cudnn_attention: bool = False
     root_is_called: bool = False
+    #: The first and the last tick of each call that is compiled.
+    compiled: list[tuple[int, int]] = field(default_factory=list)
     #: Whether the pass ran under `tiling`.
     tiled: bool = False
     #: Whether the model let hooks see what it saves.

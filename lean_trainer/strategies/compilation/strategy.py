@@ -268,6 +268,7 @@ class Compiler:
     #: The autograd nodes that regions have made. Their number differs between a capture and a replay.
     own_nodes: int = 0
     compilations: int = 0
+    running: object = None
     #: For each checkpointed region, whether it is recomputed inside its compiled backward or by `checkpointing`.
     _recomputed_inside: dict[str, bool] = field(default_factory=dict)
     _keeps_attention: dict[str, bool] = field(default_factory=dict)
@@ -343,7 +344,7 @@ class Compiler:
         # A backward graph cannot repeat the random draws of a forward graph.
         replayable = grad and (name not in self._recomputed_inside or (inside and not facts.random))
         _running.append((self.graph_runner if replayable else None, stream))
-        nodes, compilations = _torch.graph_nodes_made(), len(_compilations)
+        nodes, compilations, self.running = _torch.graph_nodes_made(), len(_compilations), object()
         try:
             with stream.in_block(module, blamed) if stream else nullcontext(), _torch.unobserved():
                 return known[key](forward, args, kwargs)
@@ -356,6 +357,7 @@ class Compiler:
             raise failure(blamed, f"{name or 'the model'} cannot be compiled ({summary(error)})") from error
         finally:
             _running.pop()
+            self.running = None
             self.own_nodes += _torch.graph_nodes_made() - nodes
             self.compilations += len(_compilations) - compilations
 
