@@ -16,6 +16,7 @@ from lean_trainer._core.trees import Size, form_of
 from lean_trainer._planner.candidates import Candidate, Choice, Space
 from lean_trainer._planner.checks.splitting import SplitProof, learn_weighting
 from lean_trainer._planner.constraints import Constraints, traits_of
+from lean_trainer._planner.costs.profiled_step import ProfiledStep
 from lean_trainer._planner.costs.time_model import rates_of
 from lean_trainer._planner.plan import fidelity_of
 from lean_trainer._planner.profiling import Recordings
@@ -33,8 +34,8 @@ _SLACK = 0.04
 _HOPELESS = 1.5
 #: Page-locking so many bytes takes seconds.
 _SLOW_TO_LOCK = 4 << 30
-#: A profile of so many operators takes seconds. After the first, only the leanest variant is worth one.
-_SLOW_TO_PROFILE = 15_000
+#: With so many operators or bytes of weights, a profile takes seconds. Only the leanest variant gets a second one.
+_SLOW_TO_PROFILE, _SLOW_TO_CONVERT = 15_000, 2 << 30
 #: If the step fits a GPU as it is, another plan replaces it only with this share of its time.
 _CLEARLY_FASTER = 0.9
 
@@ -211,14 +212,10 @@ class PlanSearch:
             return True  # Smaller tiles are only slower.
         if search_space.offers_last_resorts and best.cost.placement.offloaded_weights:
             return True  # The leanest come first, and each profile would stream the whole model.
-        if (
-            rates.asynchronous
-            and len(best.profiled.profile.trace.ops) > _SLOW_TO_PROFILE
-            and search_space.has_leaner(variant, variants)
-        ):
-            return True
         if search_space.is_wasteful(variant) and any(strategy.downcasts_weights for strategy in best.strategies):
             search_space.wasteful.update(strategy.name for strategy in variant if strategy.compute_dtype())
+            return True
+        if _is_slow_to_profile(best.profiled) and search_space.has_leaner(variant, variants):
             return True
         matmul_seconds = best.profiled.profile.flops / rates.rate(dtype) * rates.slowdown(dtype)
         return matmul_seconds >= best.seconds * best.cost.aversion
@@ -366,6 +363,11 @@ class PlanSearch:
             except torch.OutOfMemoryError as error:
                 released(error)
         return proof.run(everything, spills=True, cramped=True)
+
+
+def _is_slow_to_profile(profiled: ProfiledStep) -> bool:
+    is_large = len(profiled.profile.trace.ops) > _SLOW_TO_PROFILE or profiled.arrived_bytes > _SLOW_TO_CONVERT
+    return is_large and profiled.rates.asynchronous
 
 
 def _is_slow_to_try(candidate: Candidate, room: int) -> bool:
