@@ -24,6 +24,7 @@ _ASK_NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"
 def stay_forkable() -> None:
     """Neither CUDA nor OpenMP's pool survives a fork. Call this before importing what may start them."""
     os.environ[_ASK_NVML] = "1"
+    sys.modules["bitsandbytes"] = None  # peft imports it where it is installed, and that starts CUDA.
     torch.set_num_threads(1)
     sys.stdout.reconfigure(line_buffering=True)
 
