@@ -74,8 +74,9 @@ def _best_of_transformers(row: Row, attempt: Callable[..., Report]) -> Report:
     if state > psutil.virtual_memory().available:
         return {"outcome": "its state does not fit the host"}
     reports = [attempt(checkpointing=each) for each in (False, True) if state < (row.bytes or float("inf"))]
-    if not any("seconds" in report for report in reports):
-        reports.append(attempt(checkpointing=True, offloading=True))
+    for row_by_row in (False, True):
+        if not any("seconds" in report for report in reports):
+            reports.append(attempt(checkpointing=True, offloading=True, row_by_row=row_by_row))
     best = min(reversed(reports), key=lambda report: report.get("seconds", float("inf")))
     return {"outcome": "transformers.Trainer does not fit"} if "out of memory" in best.get("error", "") else best
 

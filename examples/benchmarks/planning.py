@@ -31,17 +31,20 @@ def plan(blocks: int, width: int, length: int) -> list[str]:
     start = time.perf_counter()
     found = trainer.plan(batch)
     seconds = time.perf_counter() - start
-    times = [f"{seconds:.1f} s", f"{seconds / blocks:.2f} s", f"{refusal_seconds(model, batch):.1f} s"]
+    times = [f"{each:.1f} s" for each in (seconds, *refusal_seconds(model, batch))]
     return [str(blocks), *times, ", ".join(s.name for s in found.strategies)]
 
 
-def refusal_seconds(model: torch.nn.Module, batch: dict[str, torch.Tensor]) -> float:
+def refusal_seconds(model: torch.nn.Module, batch: dict[str, torch.Tensor]) -> tuple[float, float]:
+    """Of a refusal, and of a plan for the budget that it names."""
     start = time.perf_counter()
     try:
         Trainer(model, HOPELESS, fidelity="standard", quiet=True).plan(batch)
-    except BudgetError:
-        return time.perf_counter() - start
-    return math.nan
+    except BudgetError as error:
+        refused = time.perf_counter()
+        Trainer(model, error.minimum_bytes, fidelity="standard", quiet=True).plan(batch)
+        return refused - start, time.perf_counter() - refused
+    return math.nan, math.nan
 
 
 def main() -> None:
@@ -51,7 +54,7 @@ def main() -> None:
     width, length = (512, 1024) if torch.cuda.is_available() else (64, 64)
     plan(2, width, length)  # Imports and the machine's rates are paid for once a process.
     lines = [plan(blocks, width, length) for blocks in arguments.blocks]
-    print(markdown(["Blocks", "Planning", "For each block", "A refusal", "Plan"], lines))
+    print(markdown(["Blocks", "Planning", "A refusal", "Planning for the smallest budget", "Plan"], lines))
 
 
 if __name__ == "__main__":

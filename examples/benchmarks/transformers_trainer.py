@@ -29,6 +29,7 @@ def train(
     *,
     checkpointing: bool = False,
     offloading: bool = False,
+    row_by_row: bool = False,
 ) -> dict[str, Any]:
     """`offloading` keeps the blocks' inputs on the host, and through FSDP the weights and the update too."""
 
@@ -72,8 +73,10 @@ def train(
         core.gradient_checkpointing_enable({"use_reentrant": False}, offload=offloading)
     gc.freeze()
     sizes = [size for size in range(rows, 0, -1) if rows % size == 0]
+    if offloading:  # FSDP wraps a model only once.
+        sizes = [1 if row_by_row else rows]
     with tempfile.TemporaryDirectory() as folder:
-        size = with_largest_that_fits(sizes[:1] if offloading else sizes, train_on)  # FSDP wraps a model only once.
+        size = with_largest_that_fits(sizes, train_on)
     options = ["checkpointing"] * checkpointing + ["offloading"] * offloading
     options += [f"{size} of {rows} rows at a time"] * (size < rows)
     return {"recipe": ", ".join(["transformers.Trainer", *options])}

@@ -46,6 +46,8 @@ def measured_minimum(search_under: Callable[[int | None], PlanSearch], level: st
         failed, budget = budget, math.ceil(budget * (1.02 + 0.02 * misses))
     else:
         return budget, unlimited.leanest(level, untried=False)
+    if not misses and not found.candidate.profiled.profile.trace.tiled:  # The leanest plan has run in its own peak.
+        return budget, found.candidate
     # A search under a limit may find a leaner plan than the one without, such as one with other tiles.
     step = _LOWER
     while failed < (most := int(_LOWER * budget)) and found.candidate.cost.floor_bytes() < most:

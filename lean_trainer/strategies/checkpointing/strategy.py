@@ -46,7 +46,9 @@ class Checkpointing(BuiltInStrategy):
 
     def options(self, situation: PlanSituation) -> Sequence[Strategy]:
         profile, regions = situation.profiled.profile, {call.name for call in situation.profiled.regions}
-        blocks = _find_blocks(profile, self._avoid, regions, op_ranges=self._op_ranges)
+        # An op range holds on to what its tiled chains have made, and so saves less than the trace suggests.
+        blocks = _find_blocks(profile, self._avoid, regions, op_ranges=False) if profile.trace.tiled else ()
+        blocks = blocks or _find_blocks(profile, self._avoid, regions, op_ranges=self._op_ranges)
         if situation.facts.hidden_state and self._avoid:
             raise Unsuitable(self.name, f"a block has state that cannot be put back ({self._failure})")
         if not blocks:
