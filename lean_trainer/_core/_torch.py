@@ -180,6 +180,13 @@ def inside_custom_function() -> bool:
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
+def unwrapped(tensor: Tensor) -> Tensor:
+    """The tensor beneath those that `torch.func` wraps around it."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
 def inside_transform() -> bool:
     """Under `torch.func`, forward-mode differentiation or a JIT trace, a tensor carries more than its values."""
     forward_mode = torch.autograd.forward_ad._current_level >= 0
@@ -367,10 +374,11 @@ def mark_lengths(tensors: Iterable[Tensor], lengths: Container[int]) -> None:
 
 
 @contextmanager
-def strict_compilation(*, generalise: bool) -> Iterator[None]:
+def strict_compilation(*, generalise: bool, recomputing: bool) -> Iterator[None]:
     """Guards notice a hook that is added later, and a backward that cannot be compiled fails at once.
 
     `generalise` makes a size or a number that has changed an argument, instead of compiling for each value.
+    With `recomputing`, a product's input is made again from an earlier product's result, and is not saved.
     """
     from torch._dynamo import config as tracing
     from torch._functorch import config as lowering
@@ -384,8 +392,7 @@ def strict_compilation(*, generalise: bool) -> Iterator[None]:
         # What a recomputed block does to Python's objects happens once, in its forward pass.
         tracing.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True),
         lowering.patch(force_non_lazy_backward_lowering=True, graphsafe_rng_functionalization=False),
-        # A product's input is made again from an earlier product's result. That saves a third of a block's memory.
-        lowering.patch(ban_recompute_materialized_backward=False),
+        lowering.patch(ban_recompute_materialized_backward=not recomputing),
     ):
         yield
 

@@ -216,7 +216,7 @@ def _take_precautions(job: Job, batch: Any, allowance: float) -> None:
     for buffer in sorted(filter(Tensor.is_contiguous, buffers), key=Tensor.numel):
         allowance -= 2 * buffer.nbytes  # One copy for the step, and one for a recomputed block.
         if allowance >= 0:
-            job.state.written.add([buffer])
+            job.state.written.add([buffer], as_precaution=True)
 
 
 def initialise_lazy_layers(job: Job, batch: Any, compute: Callable[[Any], Any] | None = None) -> None:

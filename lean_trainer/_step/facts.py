@@ -20,6 +20,9 @@ class CompileCache:
     compiled: dict[Hashable, Any] = field(default_factory=dict)
     #: The code for each kind of tile, or None if it cannot be compiled.
     tiles: dict[Hashable, Any] = field(default_factory=dict)
+    #: The real steps that have had to compile a tile, and whether new ones have kept coming.
+    tile_steps: int = 0
+    tiles_vary: bool = False
     #: A real step has had to compile.
     recompiled: bool = False
 

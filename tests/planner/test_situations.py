@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from internals import DEVICE_RATES_SLOWDOWN, format_bytes
-from support import Residual, classes, compare, flat, values
+from support import Residual, classes, compare, flat, tower, values
 from torch import nn
 
 from lean_trainer import Trainer
@@ -77,3 +77,12 @@ class OwnLinear(nn.Linear):
 def test_a_custom_function_trains_in_16_bits(strategies):
     model = nn.Sequential(OwnLinear(8, 16), nn.LayerNorm(16), Residual(16, OwnLinear(64, 64)), nn.Linear(16, 4))
     assert compare(model, classes(), strategies=strategies, fidelity="standard").result.plan.fidelity == "standard"
+
+
+def test_a_target_from_torch_funcs_jvp():
+    def loss(model, batch):
+        with torch.no_grad():
+            _, target = torch.func.jvp(model, (batch[0],), (torch.ones_like(batch[0]),))
+        return (model(batch[0]) - target).square().mean()
+
+    assert "checkpointing" in compare(tower(3), classes(64), loss=loss, strategies=["checkpointing"]).names

@@ -1,5 +1,7 @@
 """What is compiled beside the blocks that train: a teacher's blocks, and a loss that works on chunks of logits."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -61,3 +63,16 @@ def test_what_cannot_be_compiled_there_costs_the_other_blocks_nothing(gpu, quick
     strategies = ["compile", "chunked_loss"]
     result = compare_on(gpu, pair(), tokens(4, 16, count=2), strategies, loss=distillation, optimizer=sgd)
     assert "fuses the kernels of the blocks; not of those under no_grad" in str(result.plan)
+
+
+def test_chunks_that_differ_in_every_step_are_soon_left_alone(gpu, quick_compiler, monkeypatch):
+    def loss(model, batch):
+        return (logits_of(model, batch["input_ids"]) / batch["temperature"].item()).logsumexp(-1).mean()
+
+    seen = set()
+    monkeypatch.setattr(
+        INDUCTOR, lambda graph, inputs, _: seen.update(re.findall(r"\b[2-9]\.5\b", graph.code)) or graph
+    )
+    batches = [batch | {"temperature": torch.tensor(2.5 + at)} for at, batch in enumerate(tokens(4, 16, count=5))]
+    compare_on(gpu, Language(), batches, ["compile", "chunked_loss"], loss=loss, optimizer=sgd)
+    assert 1 <= len(seen) <= 3

@@ -75,10 +75,13 @@ class SharesAMask(nn.Sequential):
         return x
 
 
-@pytest.mark.parametrize("build", [lambda: tower(3, 128, block=MaxNorm), SharesAMask], ids=["assigns", "borrows"])
-def test_a_block_that_cannot_fetch_its_weights_is_not_compiled(gpu, quick_compiler, build):
+def test_a_block_that_assigns_to_its_weight_trains_the_same(gpu, quick_compiler):
+    compare_on(gpu, tower(3, 128, block=MaxNorm), classes(16), ["compile", "offload_weights"], optimizer=sgd)
+
+
+def test_a_block_that_cannot_fetch_its_weights_is_not_compiled(gpu, quick_compiler):
     with pytest.warns(UserWarning, match="goes on without compile"):
-        compare_on(gpu, build(), classes(16), ["compile", "offload_weights"], optimizer=sgd)
+        compare_on(gpu, SharesAMask(), classes(16), ["compile", "offload_weights"], optimizer=sgd)
 
 
 def test_a_hook_calls_a_compiled_block_whose_weights_are_offloaded(gpu, quick_compiler):

@@ -40,6 +40,8 @@ class Writes:
 
     #: Tensors and arrays, by id.
     values: "weakref.WeakValueDictionary[int, Any]" = field(default_factory=weakref.WeakValueDictionary)
+    #: Those of them that are not there as a mere precaution.
+    seen: "weakref.WeakValueDictionary[int, Any]" = field(default_factory=weakref.WeakValueDictionary)
     #: By its name, whether the tensor or array in a place is written to. It may be a new one in each epoch.
     places: dict[str, bool] = field(default_factory=dict)
     generators: dict[int, Any] = field(default_factory=dict)
@@ -67,8 +69,10 @@ class Writes:
         """Whether a plan must leave it in its format and its place."""
         return parameter in self or id(parameter) in self.aliased
 
-    def add(self, values: Iterable[Any]) -> None:
-        self.values.update({id(value): value for value in values})
+    def add(self, values: Iterable[Any], *, as_precaution: bool = False) -> None:
+        by_id = {id(value): value for value in values}
+        self.values.update(by_id)
+        self.seen.update({} if as_precaution else by_id)
 
 
 class Place(NamedTuple):

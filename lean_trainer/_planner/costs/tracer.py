@@ -196,7 +196,8 @@ class Tracer(_torch.TorchDispatchMode):
             work.fixed_bytes += size * (not scales)
 
     def _indices(self, value: Any) -> list[int]:
-        return [self._live[key][0] for key in storage_ids(value) if key in self._live]
+        keys = storage_ids(list(map(_torch.unwrapped, tensors_in(value))))
+        return [self._live[key][0] for key in keys if key in self._live]
 
     def _tick(self) -> int:
         self.trace.ops.append(Op())

@@ -15,7 +15,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from lean_trainer._core import _torch, kernels
-from lean_trainer._core.errors import Unsuitable, summary
+from lean_trainer._core.errors import GraphChanged, Unsuitable, summary
 from lean_trainer._core.guards import is_repeatable_attention
 from lean_trainer._core.memory import link
 from lean_trainer._core.memory.storages import tensors_in
@@ -24,7 +24,8 @@ from lean_trainer._planner.costs.cost import PlanCost
 from lean_trainer._planner.costs.profiled_step import ProfiledStep
 from lean_trainer._planner.costs.trace import Call, Trace
 from lean_trainer._planner.strategy import PlanSituation, SpeedStrategy, Strategy
-from lean_trainer._step.setup import StepSetup, StreamedWeights
+from lean_trainer._step.setup import StepSetup
+from lean_trainer.strategies.compilation.changing_state import ChangingState, ReadsChangingState
 from lean_trainer.strategies.compilation.graph_runner import NAME, CudaGraphRunner, is_capturable
 
 #: Starting the compiler, compiling one kind of region, and capturing one.
@@ -35,13 +36,14 @@ _BUSY_HOST = 0.35
 #: And more kinds than this take too long to compile.
 _FEWEST_OPERATORS, _MOST_KINDS = 3, 24
 #: A tile's code is compiled for each shape. Beyond so many, new ones run as they are.
-_MOST_TILE_KINDS = 32
+#: The first step and a short last batch bring new shapes. If more steps do, none is compiled.
+_MOST_TILE_KINDS, _MOST_TILE_STEPS = 32, 2
 #: A module that occurs once, such as a convolutional stem, is worth compiling with this share of a pass's traffic.
 _LONE_SHARE = 0.06
 # Benchmarking kernels, or padded copies of matrices, would take memory that no plan has foreseen.
 _OPTIONS = {"triton.autotune_pointwise": False, "shape_padding": False}
-#: For each region that is running. Compiled code outlives a plan, and finds its runner and its weights' stream here.
-_running: list[tuple[CudaGraphRunner | None, StreamedWeights | None]] = [(None, None)]
+#: For each region that is running. Compiled code outlives a plan, and finds its runner and its compiler here.
+_running: list[tuple[CudaGraphRunner | None, "Compiler"]] = []
 _compilations: list[str] = []
 
 
@@ -71,11 +73,13 @@ class Compile(_TracingStrategy):
 
     name = "compile"
     order = 25
-    _without_grad = True
+    _without_grad = _recomputing = True
 
     def amended_for(self, error: Exception, *, required: bool) -> Strategy | None:
         if isinstance(error, _FailedWithoutGrad) and self._without_grad:
             return self.with_settings(_without_grad=False)
+        if "inplace operation" in str(error) and self._recomputing:  # As when a block's input gets its result added.
+            return self.with_settings(_recomputing=False)
         return super().amended_for(error, required=required)
 
     def obstacle(self, situation: PlanSituation) -> str:
@@ -84,6 +88,7 @@ class Compile(_TracingStrategy):
 
     def _effect(self) -> str:
         text = "fuses the kernels of the blocks" + "; not of those under no_grad" * (not self._without_grad)
+        text += "; saves each product's input" * (not self._recomputing)
         return text + "; recomputes them from outside" * (not self._inner_recompute)
 
     def setup_seconds(self, profiled: ProfiledStep) -> float:
@@ -96,7 +101,7 @@ class Compile(_TracingStrategy):
 
     def _install(self, setup: StepSetup, stack: ExitStack) -> None:
         compiler = _install_compiler(setup, stack, inner_recompute=self._inner_recompute)
-        compiler.fuses, compiler.without_grad = True, self._without_grad
+        compiler.fuses, compiler.without_grad, compiler.recomputing = True, self._without_grad, self._recomputing
 
 
 class CudaGraph(_TracingStrategy):
@@ -245,11 +250,19 @@ def _compiled(entry: Any, *, fuses: bool) -> Callable[..., Any]:
         _compilations.append(entry.__name__)
         run = _torch.inductor(graph, inputs, _OPTIONS) if fuses else _torch.unfused(graph, inputs)
 
+        is_new = True
+
         def call(*arguments: Any) -> Any:
-            runner, stream = _running[-1]
-            if stream and any(map(stream.streams, arguments)):
-                raise Unsuitable(Compile.name, "a block uses an offloaded weight that is not its own")
-            return runner.run(run, arguments, capturable) if runner else run(*arguments)
+            nonlocal is_new
+            (runner, compiler), grad = _running[-1], torch.is_grad_enabled()
+            if (stream := compiler.setup.stream) and any(map(stream.streams, arguments)):
+                failure = Unsuitable if grad else _FailedWithoutGrad
+                raise failure(Compile.name, "a block uses an offloaded weight that is not its own")
+            if grad:
+                compiler.changing.refuse(arguments)
+            is_checked, is_new = is_new and grad and not compiler.setup.trial, False
+            with compiler.changing.first_run(arguments) if is_checked else nullcontext():
+                return runner.run(run, arguments, capturable) if runner else run(*arguments)
 
         return call
 
@@ -264,6 +277,7 @@ class Compiler:
     inner_recompute: bool
     fuses: bool = False
     without_grad: bool = False
+    recomputing: bool = False
     graph_runner: CudaGraphRunner | None = None
     #: The autograd nodes that regions have made. Their number differs between a capture and a replay.
     own_nodes: int = 0
@@ -273,14 +287,30 @@ class Compiler:
     _recomputed_inside: dict[str, bool] = field(default_factory=dict)
     _keeps_attention: dict[str, bool] = field(default_factory=dict)
     _in_a_step: Switch = field(default_factory=Switch)
+    #: The regions that read changing state, and those that have run under `no_grad` in this pass.
+    _plain: set[str] = field(default_factory=set)
+    _called: set[str] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        self.changing = ChangingState(self.setup.model, self.setup.state.written)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of a patched model gets None for its compiler, and runs its plain code."""
         return type(None), ()
 
-    def runs_without_grad(self, name: str) -> bool:
-        is_listed = name in self.setup.facts.compilation.without_grad
-        return is_listed and self.fuses and self.without_grad and not torch.is_inference_mode_enabled()
+    def admits(self, name: str) -> bool:
+        """Whether this call of a region is compiled."""
+        if torch.is_grad_enabled():
+            return name not in self._plain
+        is_first = name in self.setup.facts.compilation.without_grad and name not in self._called
+        self._called.add(name)
+        has_modes = any(mode is not self.setup.stream for mode in _torch.function_modes())
+        return is_first and self.without_grad and not (has_modes or torch.is_inference_mode_enabled())
+
+    @contextmanager
+    def forward_pass(self) -> Iterator[None]:
+        self._called.clear()
+        yield
 
     def takes_over(self, name: str, *, keeps_attention: bool) -> bool:
         """Recomputes a region inside its compiled backward, which leaves out what no gradient needs.
@@ -298,16 +328,23 @@ class Compiler:
     @contextmanager
     def step(self) -> Iterator[None]:
         """Static shapes are faster and can be replayed, so they turn dynamic only at the second recompilation."""
-        facts, before = self.setup.facts, len(_compilations)
-        with self._in_a_step.set(), _torch.strict_compilation(generalise=facts.uneven or facts.compilation.recompiled):
+        cache, before = self.setup.facts.compilation, len(_compilations)
+        generalise, tiles = self.setup.facts.uneven or cache.recompiled, len(cache.tiles)
+        with self._in_a_step.set(), _torch.strict_compilation(generalise=generalise, recomputing=self.recomputing):
             yield
-        facts.compilation.recompiled |= len(_compilations) > before and not self.setup.trial
+        if not self.setup.trial:
+            cache.recompiled |= len(_compilations) > before
+            cache.tile_steps += len(cache.tiles) > tiles
 
     def run_tile(self, key: Hashable, function: Callable[..., Any], tensors: Sequence[torch.Tensor]) -> Any:
         """Runs a tile's chain of operators as fused kernels, or returns None."""
         layouts = tuple((tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad) for tensor in tensors)
-        known, key = self.setup.facts.compilation.tiles, (key, layouts, torch.is_grad_enabled())
-        if not (self.fuses and self._in_a_step.on) or (key not in known and len(known) >= _MOST_TILE_KINDS):
+        cache, key = self.setup.facts.compilation, (key, layouts, torch.is_grad_enabled())
+        if not (self.fuses and self._in_a_step.on):
+            return None
+        known = cache.tiles
+        cache.tiles_vary |= key not in known and cache.tile_steps >= _MOST_TILE_STEPS
+        if cache.tiles_vary or (key not in known and len(known) >= _MOST_TILE_KINDS):
             return None
         nodes = _torch.graph_nodes_made()
         try:
@@ -336,20 +373,24 @@ class Compiler:
         stream = self.setup.stream
         if any(mode is not stream for mode in _torch.function_modes()):
             raise Unsuitable(blamed, "the forward pass runs under a TorchFunctionMode, which must see each call")
-        known, key = facts.compilation.compiled, (kind, entry, self.fuses, stream is None, grad)
+        known, key = facts.compilation.compiled, (kind, entry, self.fuses, stream is None, grad, self.recomputing)
         if key not in known:
             known[key] = _compiled(entry, fuses=self.fuses)
         if self.setup.trial:
             _torch.mark_lengths(tensors_in((args, kwargs)), facts.lengths)
         # A backward graph cannot repeat the random draws of a forward graph.
         replayable = grad and (name not in self._recomputed_inside or (inside and not facts.random))
-        _running.append((self.graph_runner if replayable else None, stream))
+        _running.append((self.graph_runner if replayable else None, self))
         nodes, compilations, self.running = _torch.graph_nodes_made(), len(_compilations), object()
         try:
             with stream.in_block(module, blamed) if stream else nullcontext(), _torch.unobserved():
                 return known[key](forward, args, kwargs)
-        except (torch.OutOfMemoryError, Unsuitable):
+        except (torch.OutOfMemoryError, Unsuitable, GraphChanged):
             raise
+        except ReadsChangingState:
+            if inside:
+                raise _InnerRecomputeFailed(blamed, f"{name} reads a tensor that the pass changes") from None
+            self._plain.add(name)
         except Exception as error:
             if isinstance(getattr(error, "inner_exception", None), torch.OutOfMemoryError):
                 raise torch.OutOfMemoryError(str(error)) from error
@@ -360,12 +401,13 @@ class Compiler:
             self.running = None
             self.own_nodes += _torch.graph_nodes_made() - nodes
             self.compilations += len(_compilations) - compilations
+        return forward(*args, **kwargs)
 
 
 def _run_region(
     compiler: Compiler | None, name: str, kind: Hashable, module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
-    if compiler is None or not (torch.is_grad_enabled() or compiler.runs_without_grad(name)):
+    if compiler is None or not compiler.admits(name):
         return forward(*args, **kwargs)
     return compiler.run(name, kind, module, forward, args, kwargs)
 
@@ -380,6 +422,7 @@ def _install_compiler(setup: StepSetup, stack: ExitStack, *, inner_recompute: bo
     # The CPU's meter cannot see into compiled code, so trials there measure the plain code.
     if link.is_accelerator(setup.device) or not setup.trial:
         setup.step_contexts.append(compiler.step)
+    setup.forward_contexts.append(compiler.forward_pass)
     setup.spares_cache = True  # Each layer would be compiled anew for its index in a generation cache.
     for name, kind in setup.facts.compilation.regions.items():
         region = setup.model.get_submodule(name)
