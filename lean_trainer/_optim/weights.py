@@ -13,7 +13,6 @@ from lean_trainer._core.memory.storages import tensors_in
 from lean_trainer._core.tensors import HOST, SIXTEEN_BITS, full_dtype, row_slices
 from lean_trainer._optim.shards import Shards
 
-_SMALL = 1 << 20
 _EVERY_MODULES = frozenset(vars(nn.Module()))
 
 
@@ -75,8 +74,8 @@ class _Target(NamedTuple):
     offloaded: bool = False
 
     def empty(self, like: Tensor, dtype: torch.dtype, place: torch.device) -> Tensor:
-        """What waits on the host for a GPU is pinned. Small master bits seldom stay there, and each lock is slow."""
-        pin = place == HOST and link.is_accelerator(self.device) and (self.offloaded or like.numel() > _SMALL)
+        """What waits on the host for a GPU is pinned."""
+        pin = place == HOST and link.is_accelerator(self.device)
         return pinned_like(like, dtype) if pin else torch.empty_like(like, dtype=dtype, device=place)
 
 

@@ -32,6 +32,7 @@ _SETTINGS = {
     # autocast, half, channels_last, compile and cuda_graph
     "dtype": "dtype", "initial_scale": "initial_scale", "keep": "keep", "compensated": "compensated",
     "_careful": "_careful", "_inner_recompute": "_inner_recompute",
+    "without_grad": "_without_grad", "recomputing": "_recomputing",
     # checkpointing
     "_blocks": "_blocks", "_found": "_total_blocks", "_avoid": "_avoid", "_copy_inputs": "_copy_inputs",
     "_tapes": "_op_ranges", "_failure": "_failure",

@@ -27,7 +27,7 @@ SETTING_KEYS = {
     "fidelity", "_idle", "_excuse", "_aside", "_automatic", "_fixed", "_traits", "dtype", "initial_scale", "keep",
     "compensated", "_careful", "_inner_recompute", "_blocks", "_found", "_avoid", "_copy_inputs", "_tapes", "_failure",
     "rows", "_pieces", "_smallest", "_caveat", "_heads", "_quota", "_fraction", "_names", "_bytes", "_stay", "_ranks",
-    "whole_heads", "tile_bytes", "by_block", "random",
+    "whole_heads", "without_grad", "recomputing", "tile_bytes", "by_block", "random",
 }  # fmt: skip
 
 
