@@ -1,6 +1,6 @@
 """Speed and memory of Trainer, beside a plain loop and the fastest peer of each job.
 
-python examples/benchmarks/speed.py                  # the rows that the docs quote
+python examples/benchmarks/speed.py                  # every row
 python examples/benchmarks/speed.py llama:24GB mlp:free:exact --runners plain,lean
 python examples/benchmarks/speed.py llama:12GB:standard:+half,+checkpointing,-compile
 python examples/benchmarks/speed.py gpt2:12GB --sweep --runners lean
