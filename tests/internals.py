@@ -39,8 +39,8 @@ from lean_trainer._step.losses.weighting import MEAN, Weighting
 from lean_trainer._step.prefetch import BatchPrefetcher
 from lean_trainer._step.weight_stream import HostSource, WeightStream
 from lean_trainer.engine.plan_cache import CachedPlan, PlanCache
+from lean_trainer.strategies.compilation.compiler import _compilations
 from lean_trainer.strategies.compilation.graph_runner import StaticInputs
-from lean_trainer.strategies.compilation.strategy import _compilations
 from lean_trainer.strategies.offload_activations import ActivationOffloader, _Arena
 from lean_trainer.strategies.precision import native_dtype
 from lean_trainer.trainer.data.loader_state import generators_of

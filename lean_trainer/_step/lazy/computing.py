@@ -9,8 +9,9 @@ from torch import Tensor
 from lean_trainer._core import _torch
 from lean_trainer._core.guards import known_row_wise, row_observer
 from lean_trainer._step.lazy.axes import Axis
+from lean_trainer._step.lazy.chain import Chain
 from lean_trainer._step.lazy.graph import Operation, Value, Version, upstream
-from lean_trainer._step.lazy.program import CHANGED, Chain, run_tiled
+from lean_trainer._step.lazy.program import CHANGED, run_tiled
 from lean_trainer._step.lazy.rules import HEAVY
 
 

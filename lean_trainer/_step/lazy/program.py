@@ -17,25 +17,16 @@ from lean_trainer._core.memory.host import dense_strides
 from lean_trainer._core.memory.storages import storage_ids
 from lean_trainer._core.tensors import full_dtype
 from lean_trainer._step.lazy.axes import Axis, Rows, Shape, Tiles, count_of, tile_shape
+from lean_trainer._step.lazy.chain import ALIGNMENT, Chain, Slot
 from lean_trainer._step.lazy.cuts import reshapes
-from lean_trainer._step.lazy.graph import Cut, Edge, Operation, Scope, Value, Version, contents_of, upstream
+from lean_trainer._step.lazy.graph import Cut, Edge, Scope, Value, Version, contents_of
 from lean_trainer._step.lazy.primitives import TiledLinear
 from lean_trainer._step.setup import FP32_SUM_PASSES
 
-#: Matrix kernels are several times slower on sizes that are not aligned.
-ALIGNMENT = 64
 #: Beyond so many tiles, 16-bit gradients are summed in fp32 however much memory that takes.
 _MOST_16_BIT_SUMS = 64
 _SAMPLED_TILES, _SAMPLES = 2, 64
 CHANGED = "a tensor is changed in place after it has been used"
-
-
-class _Slot(NamedTuple):
-    """A tile of a value, or all of it if there is no axis. `path` are the edges that have picked other rows."""
-
-    value: Value
-    axis: Axis | None
-    path: tuple[Edge, ...] = ()
 
 
 class _Step(NamedTuple):
@@ -58,59 +49,6 @@ class _Source(NamedTuple):
     positions: Tensor | None
 
 
-class Chain:
-    """What it takes to compute some values along axes of one length."""
-
-    def __init__(self, outputs: Mapping[Value, Axis]) -> None:
-        self.outputs = [_Slot(value, axis) for value, axis in outputs.items()]
-        self.length = self.outputs[0].axis.length if self.outputs[0].axis else 0
-        demands = {value: {slot: None} for value, slot in zip(outputs, self.outputs, strict=True)}
-        #: Each slot that is computed, after its arguments' slots, and with them.
-        self.computed: dict[_Slot, tuple[Cut, tuple[_Slot, ...]]] = {}
-        self.sources: list[_Slot] = []
-        for value in reversed(upstream(outputs)):
-            for slot in demands.get(value, ()):
-                if value.operation is None or slot.axis is None:
-                    self.sources.append(slot)
-                    continue
-                cut = value.cuts[slot.axis]
-                pairs = list(zip(value.operation.inputs, cut.edges, strict=True))[: 1 if cut.selects else None]
-                inputs = tuple(_slot_behind(slot, each, edge) for each, edge in pairs)
-                for each in inputs:
-                    demands.setdefault(each.value, {})[each] = None
-                self.computed[slot] = cut, inputs
-        self.computed = dict(reversed(self.computed.items()))
-
-    def random(self) -> Iterator[tuple[Operation, Axis]]:
-        slots = (slot for slot in self.computed if slot.value.operation and slot.value.operation.draws)
-        return ((slot.value.operation, slot.axis) for slot in slots if slot.value.operation and slot.axis)
-
-    def repeats_draws(self) -> bool:
-        """Whether each random operator runs along one axis, and in the tiles that it has run in before."""
-        axes = {operation: operation.layout[0] if operation.layout else axis for operation, axis in self.random()}
-        sizes = {operation.layout[1] for operation in axes if operation.layout}
-        return len(sizes) <= 1 and all(axes[operation] == axis for operation, axis in self.random())
-
-    def bytes_per_row(self) -> float:
-        made = (slot for slot in self.computed if slot.value.base is None)
-        return sum(slot.value.nbytes / max(1, slot.axis.length) for slot in made if slot.axis)
-
-    def rows(self, tile_bytes: float) -> int:
-        if known := [operation.layout[1] for operation, _ in self.random() if operation.layout]:
-            return known[0]
-        most = min(
-            min(self.computed[slot][0].most_rows for slot in self.outputs), tile_bytes / (self.bytes_per_row() + 1)
-        )
-        rows = ceil(max(1, self.length) / ceil(max(1, self.length) / max(1, int(most))))
-        return rows + -rows % ALIGNMENT if rows > ALIGNMENT else rows
-
-
-def _slot_behind(slot: _Slot, value: Value, edge: Edge | None) -> _Slot:
-    if edge is None:
-        return _Slot(value, None)
-    return _Slot(value, edge.axis, (*slot.path, edge) if edge.positions else slot.path)
-
-
 class Program:
     """A chain, without its values: the backward pass keeps it, and gets the real tensors back from autograd."""
 
@@ -124,7 +62,7 @@ class Program:
         positions = {path: _positions(path) for path in {slot.path for slot in chain.sources}}
         self._sources = [_Source(places[s], tensors[s.value], s.axis, positions[s.path]) for s in chain.sources]
         self._outputs = [(places[slot], slot.axis) for slot in chain.outputs if slot.axis]
-        steps, firsts = dict[object, _Step](), dict[object, _Slot]()
+        steps, firsts = dict[object, _Step](), dict[object, Slot]()
         for slot, (cut, inputs) in chain.computed.items():
             key = slot.value.operation, inputs
             step = steps.get(key) or _step(slot, cut, tuple(places[each] for each in inputs))
@@ -278,7 +216,7 @@ class Program:
             del inputs, result
 
 
-def _stretches(slots: Sequence[_Slot], rows: int) -> list[tuple[range, bool]]:
+def _stretches(slots: Sequence[Slot], rows: int) -> list[tuple[range, bool]]:
     """Runs of the steps that make these slots, and whether each is worth compiling.
 
     Compiled code would make a weight's gradient for each tile, so a layer stays outside if that exceeds its output.
@@ -297,7 +235,7 @@ def _stretches(slots: Sequence[_Slot], rows: int) -> list[tuple[range, bool]]:
     ]
 
 
-def _step(slot: _Slot, cut: Cut, inputs: tuple[int, ...]) -> _Step:
+def _step(slot: Slot, cut: Cut, inputs: tuple[int, ...]) -> _Step:
     operation, shape, axis = slot.value.operation, slot.value.shape, slot.axis
     assert operation is not None and axis is not None
     call, shapes = operation.without_values(), [edge and edge.shape for edge in cut.edges]
@@ -316,7 +254,7 @@ def _step(slot: _Slot, cut: Cut, inputs: tuple[int, ...]) -> _Step:
     return _Step(run, inputs, {}, slot.value.requires_grad, operation.seed, dtype)
 
 
-def _key_of(chain: Chain, places: Mapping[_Slot, int]) -> Hashable:
+def _key_of(chain: Chain, places: Mapping[Slot, int]) -> Hashable:
     """Chains that agree in this run the same code on a tile."""
     steps = []
     for (value, axis, _), (cut, inputs) in chain.computed.items():

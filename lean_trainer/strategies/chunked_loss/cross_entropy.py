@@ -11,10 +11,10 @@ from torch import Tensor
 from lean_trainer._core import kernels
 from lean_trainer._core.errors import Unsuitable
 from lean_trainer._core.guards import known_row_wise
+from lean_trainer._step.lazy.chain import ALIGNMENT
 from lean_trainer._step.lazy.cuts import reshapes
 from lean_trainer._step.lazy.graph import Operation, Value, upstream
 from lean_trainer._step.lazy.primitives import add_product
-from lean_trainer._step.lazy.program import ALIGNMENT
 from lean_trainer._step.lazy.rules import SELECTIONS
 
 NAME = "chunked_loss"
