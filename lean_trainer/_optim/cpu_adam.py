@@ -138,14 +138,13 @@ class CpuUpdates:
 
     def reserve(self, *, in_backward: bool) -> None:
         """Makes the buffers before anything changes. After backward, an offloaded weight's gradient is on the host."""
-        dtypes = {p.grad.dtype for p in self._resident if p.grad is not None} | (
-            {torch.bfloat16} if in_backward else set()
-        )
+        dtypes = [p.grad.dtype for p in self._resident if p.grad is not None] + [torch.bfloat16] * in_backward
+        widest = max(dtypes, key=lambda dtype: dtype.itemsize, default=None)
         for buffer in self._buffers:
             if self._resident:
                 self._flat(buffer, "weight", torch.bfloat16)
-            if dtypes:
-                self._flat(buffer, "grad", max(dtypes, key=lambda dtype: dtype.itemsize))
+            if widest:
+                self._flat(buffer, "grad", widest)
 
     def _flat(self, buffer: _Buffer, name: str, dtype: torch.dtype) -> Tensor:
         if name not in buffer.flat or buffer.flat[name].element_size() < dtype.itemsize:

@@ -23,6 +23,10 @@ _PRICE_OF_LINK_TIME = 0.1
 _PRICE_OF_UNEVEN_MICROBATCHES = 0.1
 
 
+def key_of(choice: Choice) -> frozenset[str]:
+    return frozenset(map(repr, choice))
+
+
 @dataclass(frozen=True)
 class Axis:
     """One strategy's options. Those on its `ladder` get leaner and slower, and `side_options` have no order."""
@@ -95,7 +99,16 @@ class Candidate:
 
     @property
     def key(self) -> object:
-        return frozenset(map(repr, self.strategies)), self.bucketing
+        return key_of(self.strategies), self.bucketing
+
+    @property
+    def without_speed(self) -> Choice:
+        return tuple(strategy for strategy in self.strategies if not strategy.for_speed)
+
+    @property
+    def essentials(self) -> Choice:
+        """What it takes to run a pass at all."""
+        return tuple(s for s in self.strategies if (s.profiled and not s.for_speed) or s.fetches_weights)
 
     def __str__(self) -> str:
         return f"{self.strategies}, bucketing {self.bucketing}, about {self.bytes} bytes and {self.seconds:.4f} s"

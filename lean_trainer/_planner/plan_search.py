@@ -81,8 +81,6 @@ class PlanSearch:
         self._too_large: set[object] = set()
         self._proof_room = ProofRoom(limit)
         self._timed: set[object] = set()
-        #: A plan that has run on whole batches, by what it takes to run a pass at all.
-        self._ran_whole: dict[frozenset[str], Choice] = {}
         self._peaks: dict[object, int] = {}
         self._shortfalls: dict[object, int] = {}
         self._split_is_proven = self._knows_weighting = self._tried_against_estimate = False
@@ -279,8 +277,7 @@ class PlanSearch:
                     self.job, candidate.strategies, candidate.bucketing, self.batch, room, timing=timing
                 )
                 self._timed.add(candidate.profiled)
-                if not candidate.cost.microbatch_rows:
-                    self._ran_whole[_names(_essentials(candidate))] = _without_speed(candidate)
+                self._proof_room.note_run(candidate)
                 self._peaks[key, room], self.readings[key] = max(reading.peak, floor), reading
                 if not link.is_accelerator(self.job.device):  # A GPU's allocator takes less under a lower limit.
                     self.findings.peaks[key] = reading.peak
@@ -323,7 +320,7 @@ class PlanSearch:
                 self.search_space.forget_options()
                 return False
         if (job.options.accumulate > 1 or job.world.joined) and not (self._knows_weighting or job.options.hosted):
-            learn_weighting(job, _essentials(candidate), self.batch, self._limit)
+            learn_weighting(job, candidate.essentials, self.batch, self._limit)
             self._knows_weighting = True
         return True
 
@@ -345,15 +342,9 @@ class PlanSearch:
         return max(self._prove_on(batch, candidate) for batch in (*others.values(), self.batch))
 
     def _prove_on(self, batch: Any, candidate: Candidate) -> int:
-        rows, essentials = candidate.cost.microbatch_rows or 1, _essentials(candidate)
-        everything = _without_speed(candidate)
-        # The comparison needs more rows than a microbatch has, so it may need the plan's other savings, and more.
-        has_others = len(essentials) + 1 < len(everything)
-        proof = SplitProof(self.job, batch, rows, self._limit, candidate.bytes)
-        options = (essentials, everything) if has_others else (essentials,)
-        attempts = [(s, False) for s in options if self._proof_room.suffices_under(candidate, s)]
-        if whole := self._ran_whole.get(_names(essentials)):  # It has room for two rows, and so spares the spilling.
-            attempts.append((whole, False))
+        essentials = candidate.essentials
+        proof = SplitProof(self.job, batch, candidate.cost.microbatch_rows or 1, self._limit, candidate.bytes)
+        attempts = [(strategies, False) for strategies in self._proof_room.roomy_choices(candidate)]
         untiled = tuple(strategy for strategy in essentials if not strategy.splits_modules)
         if untiled != essentials and self.search_space.has_run(untiled):  # A proof runs every tile, which is slow.
             attempts.insert(0, (untiled, True))
@@ -362,7 +353,7 @@ class PlanSearch:
                 return proof.run(strategies, spills=spills)
             except torch.OutOfMemoryError as error:
                 released(error)
-        return proof.run(everything, spills=True, cramped=True)
+        return proof.run(candidate.without_speed, spills=True, cramped=True)
 
 
 def _is_slow_to_profile(profiled: ProfiledStep) -> bool:
@@ -390,16 +381,3 @@ def _compiled_code(candidate: Candidate) -> object:
         if "fused" in profiled.mode
         else None
     )
-
-
-def _names(choice: Choice) -> frozenset[str]:
-    return frozenset(map(repr, choice))
-
-
-def _without_speed(candidate: Candidate) -> Choice:
-    return tuple(strategy for strategy in candidate.strategies if not strategy.for_speed)
-
-
-def _essentials(candidate: Candidate) -> Choice:
-    """What it takes to run a pass at all."""
-    return tuple(s for s in candidate.strategies if (s.profiled and not s.for_speed) or s.fetches_weights)

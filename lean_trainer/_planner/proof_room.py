@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from lean_trainer._planner.candidates import Candidate, Choice
+from lean_trainer._planner.candidates import Candidate, Choice, key_of
 from lean_trainer._planner.costs.profiled_step import ProfiledStep
 from lean_trainer._planner.costs.trace import NEVER
 
@@ -15,8 +15,22 @@ class ProofRoom:
         self._limit = limit
         self._least: dict[ProfiledStep, float] = {}
         self._failed: set[object] = set()
+        #: A plan that has run on whole batches, by its essentials.
+        self._ran_whole: dict[object, Choice] = {}
 
-    def suffices_under(self, candidate: Candidate, strategies: Choice) -> bool:
+    def note_run(self, candidate: Candidate) -> None:
+        if not candidate.cost.microbatch_rows:
+            self._ran_whole[key_of(candidate.essentials)] = candidate.without_speed
+
+    def roomy_choices(self, candidate: Candidate) -> list[Choice]:
+        """Under which the activations can stay on the device: the essentials, the plan, and one that has run whole."""
+        essentials, everything = candidate.essentials, candidate.without_speed
+        options = (essentials, everything) if len(essentials) + 1 < len(everything) else (essentials,)
+        found = [strategies for strategies in options if self._suffices_under(candidate, strategies)]
+        whole = self._ran_whole.get(key_of(essentials))
+        return [*found, whole] if whole else found
+
+    def _suffices_under(self, candidate: Candidate, strategies: Choice) -> bool:
         """With the activations that these of its strategies leave on the device."""
         profiled = candidate.profiled
         cost = Candidate.of(profiled, strategies, 0).cost

@@ -160,16 +160,17 @@ class ActivationOffloader:
         if storage.nbytes() < SMALLEST_OFFLOADED or key in (self._weights or ()):
             return None
         entry, call = self._entries.get(key), self._region_call()
-        is_new = entry is None or entry.origin() is not storage or entry.version != _torch.version(tensor)
-        if call is not self._call or (is_new and call is None):
+        if entry and (entry.origin() is not storage or entry.version != _torch.version(tensor)):
+            entry = None
+        if call is not self._call or (entry is None and call is None):
             self._end_burst()
         self._call = call
-        if is_new:
+        if entry is None:
             if self._bytes >= self._quota:
                 return None
             entry = self._entries[key] = self._copy_out(tensor, storage)
         layout = tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride()
-        return functools.partial(self._get, self._entries[key], self._burst, self._previous, *layout)
+        return functools.partial(self._get, entry, self._burst, self._previous, *layout)
 
     def _copy_out(self, tensor: Tensor, storage: torch.UntypedStorage) -> _Offloaded:
         lane, alias = self._lane, tensor.detach()

@@ -205,21 +205,22 @@ class Profile:
         found = np.flatnonzero((held < self._ticks) & (sizes >= SMALLEST_OFFLOADED))
         found = found[np.argsort(held[found], kind="stable")]
         count = int((sizes[found].cumsum() - sizes[found] < quota).sum())
-        bursts = self._bursts(held[found])
+        saved = self._call_ends(held[found])
+        bursts = self._bursts(saved)
         chosen, own = found[:count], bursts[:count]
         saved_at, needed_at = np.full((2, len(found) + 1), self._ticks)
-        np.minimum.at(saved_at, bursts, self._call_ends(held[found]))
+        np.minimum.at(saved_at, bursts, saved)
         np.minimum.at(needed_at, own, needed[chosen])
         leave, back = np.maximum(self._freed[chosen], saved_at[own + 1]), np.minimum(needed[chosen], needed_at[own + 1])
         return Offloading(chosen, leave, back, float(sizes[chosen].sum()), float(sizes[chosen] @ ~spaced[chosen]))
 
-    def _bursts(self, ticks: Ints) -> Ints:
-        """Numbers these ascending ticks, with one number for all in a compiled call."""
-        ends = self._call_ends(ticks)
+    def _bursts(self, ends: Ints) -> Ints:
+        """Numbers what `_call_ends` has given, with one number for all in a compiled call."""
         is_compiled = np.isin(ends, [end for _, end in self.trace.compiled])
         return np.cumsum((np.diff(ends, prepend=-1) > 0) | ~is_compiled) - 1
 
     def _call_ends(self, ticks: Ints) -> Ints:
+        """These ascending ticks, with those inside a compiled call moved to its end."""
         ends = ticks.copy()
         for start, end in self.trace.compiled:
             ends[slice(*np.searchsorted(ticks, (start + 1, end + 1)))] = end
