@@ -32,9 +32,7 @@ class Clock:
     def tick(self) -> bool:
         """Call it after each update. True after the last."""
         torch.cuda.synchronize()
-        if len(self._ends) == 1 + (
-            self._warm_up > 1
-        ):  # The full collection that setting up has earned belongs in the warm-up.
+        if len(self._ends) == min(2, self._warm_up):  # Setting up has earned a full collection, which is not timed.
             gc.collect()
         self._ends.append(time.monotonic())
         done = len(self._ends) - 1

@@ -48,6 +48,7 @@ _OTHER_PLANS = {
     "mlp:4.5GB:compressed": ("+cuda_graph", "+offload_optimizer", "-step_in_backward"),
     "uneven:10GB": (f"{_FUSED},+offload_optimizer", f"{_FUSED},+microbatch"),
 }
+SWEPT_ROWS = tuple(_OTHER_PLANS)
 
 
 @dataclass(frozen=True)

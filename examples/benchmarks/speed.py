@@ -16,13 +16,13 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
 import results
 from results import Record
-from rows import DEFAULT_ROWS, FORM, RUNNERS, Row, configurations, swept
+from rows import DEFAULT_ROWS, FORM, RUNNERS, SWEPT_ROWS, Row, configurations, swept
 from table import tables
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("rows", nargs="*", default=DEFAULT_ROWS, metavar="ROW", help=FORM)
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=FORM)
     parser.add_argument("--runners", default="plain,lean,peer", help=f"a subset of {','.join(RUNNERS)}")
     parser.add_argument("--sweep", action="store_true", help="also time other plans for these rows")
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"), help="results here are added to")
@@ -38,7 +38,7 @@ def parse_arguments() -> argparse.Namespace:
     if missing := [str(path) for path in arguments.merge if not path.is_file()]:
         parser.error(f"--merge cannot find {', '.join(missing)}.")
     try:
-        rows = [Row.parse(text) for text in arguments.rows]
+        rows = [Row.parse(text) for text in arguments.rows or (SWEPT_ROWS if arguments.sweep else DEFAULT_ROWS)]
         arguments.rows = swept(rows) if arguments.sweep else rows
     except ValueError as error:
         parser.error(str(error))

@@ -8,7 +8,7 @@ import pytest
 
 with mock.patch.object(sys, "path", [str(Path(__file__).parents[2] / "examples" / "benchmarks"), *sys.path]):
     import results
-    from rows import DEFAULT_ROWS, RUNNERS, Row, configurations, swept
+    from rows import DEFAULT_ROWS, RUNNERS, SWEPT_ROWS, Row, configurations, swept
     from table import tables
 
 TIMES = "\N{MULTIPLICATION SIGN}"
@@ -55,7 +55,7 @@ def test_rows_share_what_does_not_differ_and_plain_runs_first():
 
 
 def test_a_sweep_sets_other_plans_beside_a_row():
-    for row in map(Row.parse, ("llama:12GB", "t5:12GB", "mlp:4.5GB:compressed")):
+    for row in map(Row.parse, SWEPT_ROWS):
         first, *others = swept([row])
         assert first == row
         assert {other.unpicked for other in others if other.options} == {row}
