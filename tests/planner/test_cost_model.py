@@ -115,6 +115,11 @@ def test_a_compiled_block_is_taken_to_keep_only_its_input_and_its_first_products
     assert forward_peak(4) - forward_peak(3) == pytest.approx(512 * (256 + 4 * 256) * 4, rel=0.01)
 
 
+def test_a_large_offloaded_weight_counts_while_the_backward_pass_holds_it(candidate_for):
+    model = nn.Sequential(tower(4, 128, outputs=1024), head := nn.Linear(1024, 4096))
+    assert candidate_for("offload_weights", model=model).cost.fetched_bytes()[1] == head.weight.nbytes
+
+
 @pytest.mark.parametrize("strategies", [[], [Microbatch(rows=64)]], ids=["whole", "in microbatches"])
 def test_a_step_of_uneven_batches_is_predicted_for_those_batches(strategies):
     def predicted(*rows):

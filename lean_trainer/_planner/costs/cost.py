@@ -67,17 +67,26 @@ class PlanCost(Cost):
             self.profiled.foreign_bytes
             + self.profiled.weight_bytes
             - update.offloaded_weights
-            + self.fetched_bytes()[0]
+            + max(self._region_bytes(), update.window)
             + update.resident
         )
         return own + self.summed_bytes() + (self.traffic().buffer_bytes if self.spread else 0)
 
-    def fetched_bytes(self) -> tuple[int, int, int]:
-        """The offloaded weights that are fetched ahead, and those that the forward and the backward pass are using."""
-        update, profiled, weights = self.update(), self.profiled, self.placement.offloaded_weights
-        if region := profiled.mode and weights and profiled.region_bytes(profiled.mode, weights):
-            return max(region, update.window), max(region, update.offloaded_largest), max(region, 2 * update.window)
-        return update.window, update.offloaded_largest, 2 * update.window
+    def _region_bytes(self) -> int:
+        profiled, weights = self.profiled, self.placement.offloaded_weights
+        return profiled.region_bytes(profiled.mode, weights) if profiled.mode and weights else 0
+
+    def fetched_bytes(self) -> tuple[int, int]:
+        """What the offloaded weights that are in use add to the forward and to the backward pass."""
+        update, region = self.update(), self._region_bytes()
+        oversized = self._peaks(update.oversized)[1] - self._peaks()[1] if update.oversized else 0
+        return max(region, update.offloaded_largest), max(region, 2 * update.window, oversized)
+
+    def _peaks(self, fetched: tuple[int, ...] = ()) -> tuple[int, int]:
+        share, resident = self.microbatches()[1], self.kept_gradients()
+        return self.profiled.profile.peaks(
+            self.recomputed, share, self.gradients(), self.activation_quota, resident, fetched
+        )
 
     def traffic(self) -> Traffic:
         return self.profiled.traffic(self.sharding)
@@ -113,12 +122,8 @@ class PlanCost(Cost):
 
     def peak_bytes(self) -> int:
         profiled, update, passes = self.profiled, self.update(), self.passes()
-        resident = self.kept_gradients()
-        peaks = profiled.profile.peaks(
-            self.recomputed, self.microbatches()[1], self.gradients(), self.activation_quota, resident
-        )
+        peaks, fetched = self._peaks(), self.fetched_bytes()
         factor = self.activation_factor * (_POOL_FACTOR if "replayed" in profiled.mode else 1)
-        _, *fetched = self.fetched_bytes()
         forward, backward = factor * peaks[0] + fetched[0], factor * peaks[1] + fetched[1]
         gathered = self.gathered_bytes()
         forward, backward = forward + gathered[0], backward + gathered[1]
@@ -130,7 +135,7 @@ class PlanCost(Cost):
             transient = max(forward, backward + update.in_backward)
         else:
             transient = max(forward, backward, self.after_backward_bytes())
-            transient += resident * profiled.half_gradient_bytes * (passes >= FP32_SUM_PASSES)
+            transient += self.kept_gradients() * profiled.half_gradient_bytes * (passes >= FP32_SUM_PASSES)
         transient += profiled.static_buffer_bytes * self.microbatches()[1]
         transient += transient * profiled.job.meter.waste + profiled.job.meter.waste_bytes
         transient += profiled.prefetch_bytes * (self.microbatch_rows is None)

@@ -141,17 +141,29 @@ class Profile:
 
     @memoized
     def peaks(
-        self, blocks: tuple[Block, ...], share: float, gradients: Gradients, quota: float = 0, resident: float = 1
+        self,
+        blocks: tuple[Block, ...],
+        share: float,
+        gradients: Gradients,
+        quota: float = 0,
+        resident: float = 1,
+        fetched: tuple[int, ...] = (),
     ) -> tuple[int, int]:
         """The most that a pass over `share` of the rows allocates, in its forward and in its backward.
 
         Up to `quota` bytes of activations wait on the host, and `resident` is the share of gradients that do not.
+        `fetched` has the sizes of the offloaded weights that count while the backward pass uses them.
         """
-        live = self.live(blocks, share, quota)
-        if gradients != "freed":
-            live += resident * (self._arrived if gradients == "arriving" else self.gradient_bytes)
-        turn = self.trace.backward_start
-        return int(live[: turn + 1].max()), int(live[turn:].max())
+        live, turn = self.live(blocks, share, quota) + resident * self.gradients(gradients), self.trace.backward_start
+        return int(live[: turn + 1].max()), int((live + self._fetched(fetched))[turn:].max())
+
+    @memoized
+    def _fetched(self, sizes: tuple[int, ...]) -> Floats:
+        """The bytes that the backward pass holds at each tick, of weights that have these sizes."""
+        used = [weight for weight in self.trace.saved_weights if weight.size in sizes]
+        starts, ends, held = np.array([(w.unpacked, w.released, w.size) for w in used], np.int64).reshape(-1, 3).T
+        live = self._live(np.minimum(starts, self._ticks), ends, held[:, None].astype(float), self._ticks)
+        return np.minimum(live[:, 0], sum(sizes))
 
     def live(self, blocks: tuple[Block, ...], share: float, quota: float) -> Floats:
         """The bytes at each tick of such a pass, without the gradients that have arrived."""

@@ -57,6 +57,15 @@ class Save:
 
 
 @dataclass
+class SavedWeight:
+    """If it is offloaded, the backward pass holds a copy of it between these ticks."""
+
+    size: int
+    unpacked: int = NEVER
+    released: int = NEVER
+
+
+@dataclass
 class Op:
     flops: float = 0
     dtype: torch.dtype | None = None
@@ -100,6 +109,7 @@ class Trace:
     ops: list[Op] = field(default_factory=list)
     allocations: list[Allocation] = field(default_factory=list)
     saves: list[Save] = field(default_factory=list)
+    saved_weights: list[SavedWeight] = field(default_factory=list)
     arrivals: dict[Tensor, int] = field(default_factory=dict)
     backward_start: int = NEVER
     #: Modules that the model's own checkpointing calls again.

@@ -27,7 +27,7 @@ from lean_trainer._core.state.holders import origin_of
 from lean_trainer._core.tensors import SIXTEEN_BITS
 from lean_trainer._optim.gradients import on_gradient
 from lean_trainer._planner.costs.heavy_ops import HeavyOps
-from lean_trainer._planner.costs.trace import Allocation, Call, Line, Op, Save, Source, Trace
+from lean_trainer._planner.costs.trace import Allocation, Call, Line, Op, Save, SavedWeight, Source, Trace
 
 Named = Mapping[str, Tensor]
 _CONVERT, _CLONE = torch.ops.aten._to_copy.default, torch.ops.aten.clone.default
@@ -38,12 +38,14 @@ _READING = torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape
 class _Handle:
     def __init__(self, tracer: "Tracer", save: Save | None, tensor: Tensor, keep: bool) -> None:
         self.tracer, self.save = tracer, save
+        self.weight: SavedWeight | None = None
         self.tensor = tensor.detach() if keep else None
         self.layout = None if keep else (tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
 
     def __del__(self) -> None:
-        if self.save is not None:
-            self.save.released = self.tracer.now
+        for record in (self.save, self.weight):
+            if record is not None:
+                record.released = self.tracer.now
 
 
 class Tracer(_torch.TorchDispatchMode):
@@ -236,13 +238,26 @@ class Tracer(_torch.TorchDispatchMode):
             self.trace.saves.append(save)
             self.trace.allocations[save.allocation].kept |= keep
         with self.hidden.set():
-            return _Handle(self, save, tensor, keep)
+            handle = _Handle(self, save, tensor, keep)
+        if self._is_weight(tensor, save):
+            handle.weight = SavedWeight(tensor.numel() * tensor.element_size())
+            self.trace.saved_weights.append(handle.weight)
+        return handle
+
+    def _is_weight(self, tensor: Tensor, save: Save | None) -> bool:
+        """Or the copy that has been fetched in its place."""
+        if save is None:
+            return not self._weight_storages.isdisjoint(storage_ids(_torch.unwrapped(tensor)))
+        allocation = self.trace.allocations[save.allocation]
+        return allocation.source == Source("weight") and not allocation.downcast
 
     def _unpack(self, handle: _Handle) -> Tensor:
         if self.now <= self.trace.backward_start and not self._keep:
             raise DoubleBackward
         if handle.save is not None:
             handle.save.unpacked = min(handle.save.unpacked, self._tick())
+        if handle.weight is not None:
+            handle.weight.unpacked = min(handle.weight.unpacked, self.now)
         if handle.tensor is not None:
             return handle.tensor
         assert handle.layout is not None

@@ -45,6 +45,8 @@ class Update:
     offloaded_trained: int
     offloaded_largest: int
     window: int
+    #: The sizes of those that exceed the window, such as a vocabulary's.
+    oversized: tuple[int, ...]
     #: The most that the update holds in gradients and temporaries, after backward and inside it.
     after_backward: int
     in_backward: int
@@ -94,7 +96,8 @@ class Update:
             sum(offloaded),
             sum(sizes[parameter] for parameter in layout.offloaded_weights),
             max(offloaded, default=0),
-            fetch_window(offloaded),
+            window := fetch_window(offloaded),
+            tuple(sorted(size for size in offloaded if size > window)),
             int(after) - standing,
             int(inside) + layout.lag_bytes,
             max(layout.temporary_bytes, default=0) - standing,

@@ -120,9 +120,9 @@ class PeakBreakdown:
         forward, backward = slice(turn + 1), slice(turn + 1, self._ticks)
         row[Part.GRADIENTS][: self._ticks] += kept * cost.activation_factor * self._profile.gradients(self._gradients)
         row[Part.GRADIENTS][backward] += profiled.region_gradient_bytes * (cost.gradients() != "arriving")
-        row[Part.BUFFERS][forward] += cost.fetched_bytes()[1] + gathered[0]
+        row[Part.BUFFERS][forward] += cost.fetched_bytes()[0] + gathered[0]
         row[Part.BUFFERS][backward] += gathered[1]
-        row[Part.BUFFERS][backward] += cost.fetched_bytes()[2] + 2 * profiled.region_gradient_bytes * (
+        row[Part.BUFFERS][backward] += cost.fetched_bytes()[1] + 2 * profiled.region_gradient_bytes * (
             "replayed" in profiled.mode
         )
         if cost.in_backward:
