@@ -17,6 +17,7 @@ import torch
 
 from lean_trainer._core.errors import BudgetError, DoubleBackward, Unsuitable, UntrackedModule, summary, warn
 from lean_trainer._core.memory import link
+from lean_trainer._core.memory.host import HostIsFull
 from lean_trainer._core.memory.sizes import format_bytes
 from lean_trainer._core.trees import Size
 from lean_trainer._optim import placement
@@ -302,10 +303,13 @@ class ForwardPlanner:
         facts.weighting, facts.fewest_rows = checker.weighting, fewest
         return ""
 
-    def refusal(self, setup: StepSetup | None, part: Any) -> BudgetError:
+    def refusal(self, setup: StepSetup | None, part: Any, error: Exception) -> BudgetError:
         """For a part of a batch that does not fit under the last plan. On the CPU, the minimum is measured."""
         job, budget = self._job, self._job.meter.budget
         minimum = int(_GUESSED_MINIMUM * budget)
+        if isinstance(error, HostIsFull):
+            problem = f"{self.task.name} fits the budget of {format_bytes(budget)} only by offloading. {error}"
+            return BudgetError(f"{problem} Free some host memory, or raise the budget.", minimum)
         if not link.is_accelerator(job.device) and setup is not None:
             with (
                 job.meter.off_the_record(),

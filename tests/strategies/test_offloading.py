@@ -282,6 +282,12 @@ def test_too_little_host_memory_is_refused_before_training(pretend_gpu, monkeypa
     torch.testing.assert_close(model.state_dict(), start.state_dict(), rtol=0, atol=0)
 
 
+def test_an_evaluation_that_lacks_host_memory_says_so(pretend_gpu, monkeypatch):
+    monkeypatch.setattr(HOST_MEMORY, lambda: (10**9, 10**11))
+    with pytest.raises(BudgetError, match=r"host has no room .* Free some host memory"):
+        Trainer(nn.Linear(2048, 2048), "8MB", fidelity="exact").evaluate(values(4, 2048))
+
+
 def test_the_checks_of_recomputed_microbatches_are_not_taken_for_other_code(gpu, caplog):
     with caplog.at_level("DEBUG", "lean_trainer"):
         compare_on(gpu, tower(), classes(count=4), ["checkpointing", "microbatch"], optimizer=sgd)

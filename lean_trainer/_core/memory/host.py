@@ -26,6 +26,10 @@ _CGROUPS = {
 }
 
 
+class HostIsFull(torch.OutOfMemoryError):
+    """A plan that offloads less may fit, and a smaller batch will not."""
+
+
 def host_memory() -> tuple[int, int]:
     """Available and total bytes, within the limits that a container, Slurm or systemd has put on this process."""
     memory = psutil.virtual_memory()
@@ -129,7 +133,7 @@ class _Pool:
             self.spare.clear()
             available = host_memory()[0]
         if size >= _LARGE and size > available - reserve:
-            raise torch.OutOfMemoryError(f"The host has no room to offload another {format_bytes(size)}.")
+            raise HostIsFull(f"The host has no room to offload another {format_bytes(size)}.")
 
     def give(self, pages: _LockedPages) -> None:
         self.lent.pop(pages.address, None)

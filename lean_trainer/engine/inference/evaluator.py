@@ -174,7 +174,7 @@ class ForwardExecutor:
                 except torch.OutOfMemoryError as error:
                     released(error)
                     if not planner.go_leaner():
-                        raise planner.refusal(self._setup, pending[0]) from None
+                        raise planner.refusal(self._setup, pending[0], error) from None
                     self._too_large = math.inf
                 except (Exception, DoubleBackward, UntrackedModule) as error:
                     if not planner.amend(error):
