@@ -28,6 +28,8 @@ _LAUNCH_FACTOR = 3
 _SHORTEST_TIMED = 8e-6
 #: Keeps the GPU busy while the host launches, so that the launch is not timed.
 _HEAD_START = 600_000
+#: A host that stalls for longer is timed too, so the quickest of so many runs counts.
+_TIMED_RUNS = 3
 #: A recomputed block's snapshots take about as long as this many operators, each time it runs.
 _SNAPSHOT_LAUNCHES = 40
 #: A block that keeps its attention looks at each operator, which adds this share to the host's time for it.
@@ -132,14 +134,14 @@ def _coarse(rate: float, step: float = 1.2) -> float:
 
 
 class Stopwatch(_torch.TorchDispatchMode):
-    """Times each operator of a trial once for each set of shapes: on its second run, as the first may load a kernel."""
+    """Times each operator of a trial for each set of shapes: from its second run on, as the first may load a kernel."""
 
     def __init__(self, rates: DeviceRates) -> None:
         super().__init__()
         self._rates = rates
         self._runs: Counter[Hashable] = Counter()
         self._counted: dict[Hashable, float] = {}
-        self._events: dict[Hashable, tuple[Any, Any]] = {}
+        self._events: dict[Hashable, list[tuple[Any, Any]]] = {}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -157,9 +159,10 @@ class Stopwatch(_torch.TorchDispatchMode):
             if counted < _SHORTEST_TIMED or is_random or written_tensors(op, named_arguments(op, args, kwargs)):
                 return result
             del result
-        if key in self._events or self._counted[key] < _SHORTEST_TIMED:
+        if len(self._events.get(key, ())) == _TIMED_RUNS or self._counted[key] < _SHORTEST_TIMED:
             return op(*args, **kwargs)
-        start, end = self._events[key] = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        self._events.setdefault(key, []).append((start, end))
         _torch.keep_busy(_HEAD_START)
         start.record()
         try:
@@ -170,9 +173,9 @@ class Stopwatch(_torch.TorchDispatchMode):
     def report(self, timings: Timings) -> None:
         torch.cuda.synchronize()
         sums: dict[Hashable, list[float]] = defaultdict(lambda: [0.0, 0.0])
-        for key, (start, end) in self._events.items():
+        for key, events in self._events.items():
             total = sums[key[0]]  # type: ignore[index]
-            total[0] += self._runs[key] * start.elapsed_time(end) / 1e3
+            total[0] += self._runs[key] * min(start.elapsed_time(end) for start, end in events) / 1e3
             total[1] += self._runs[key] * self._counted[key]
         timings.operators = {kind: measured / counted for kind, (measured, counted) in sums.items()} | timings.operators
         timings.revision += 1
