@@ -25,6 +25,8 @@ from workloads import WORKLOADS, Batch
 
 #: The context grows as kernels load, which no cap on the allocator covers.
 _CONTEXT_GROWTH = 300 * 10**6
+#: The process needs the rest of the host's memory beside the state, and is killed without it.
+_HOST_SHARE = 0.8
 _PEERS = {"dpo": peers.liger_preference, "distil": peers.liger_distillation, "embed": peers.cached_negatives}
 
 ALL = WORKLOADS | JOBS
@@ -71,7 +73,7 @@ def _best_of_transformers(row: Row, attempt: Callable[..., Report]) -> Report:
     with torch.device("meta"):
         model = ALL[row.workload].model()
     state = transformers_trainer.BYTES_PER_PARAMETER * sum(parameter.numel() for parameter in model.parameters())
-    if state > psutil.virtual_memory().available:
+    if state > _HOST_SHARE * psutil.virtual_memory().available:
         return {"outcome": "its state does not fit the host"}
     reports = [attempt(checkpointing=each) for each in (False, True) if state < (row.bytes or float("inf"))]
     for row_by_row in (False, True):
