@@ -38,6 +38,8 @@ _SLOW_TO_LOCK = 4 << 30
 _SLOW_TO_PROFILE, _SLOW_TO_CONVERT = 15_000, 2 << 30
 #: If the step fits a GPU as it is, another plan replaces it only with this share of its time.
 _CLEARLY_FASTER = 0.9
+#: Where the weights take this share of the room, streaming some of them may beat squeezing the step in beside them.
+_CRAMPED = 0.8
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,8 @@ class PlanSearch:
         self._timed: set[object] = set()
         self._peaks: dict[object, int] = {}
         self._shortfalls: dict[object, int] = {}
+        #: By how much the estimates were low where trials ran out of memory. Faster forms of that plan allow for it.
+        self._underestimate = 0
         self._split_is_proven = self._knows_weighting = self._tried_against_estimate = False
         #: Whether a long shot that takes much time is held back, and whether one has been.
         self._puts_off = self._has_put_off = False
@@ -134,17 +138,21 @@ class PlanSearch:
             self.search_space.offers_last_resorts,
             self.search_space.tiled_on,
         )
-        misses, refinements, shortfall = 0, 0, self._shortfalls.get(terms, 0)
+        misses, refinements = 0, 0
+        shortfall = self._shortfalls.get(terms, self._underestimate * bool(self.search_space.added))
         while misses < 2 * _MOST_MISSES:
             candidate = self.search(level, room - shortfall, ceiling) if misses < _MOST_MISSES else None
             if best is not None and (candidate is None or candidate.score >= 0.98 * best.score):
                 break
+            if best is None and self._is_cramped(candidate, room) and self.search_space.offer_last_resorts():
+                return self._fastest(level, room, ceiling)
             candidate = candidate or (self._long_shot(level, room) if ceiling == math.inf else None)
             if candidate is None or candidate.score >= ceiling:
                 break
             peak = self.trial(candidate, room)
             if peak is not None:
                 best, overestimate = Tried(candidate, peak), candidate.bytes - peak
+                self._underestimate = max(0, min(shortfall, -overestimate))
                 if shortfall or overestimate <= _SLACK * room or refinements == 2:
                     break
                 refinements += 1
@@ -157,12 +165,19 @@ class PlanSearch:
                     break
         return best
 
+    def _is_cramped(self, candidate: Candidate | None, room: int) -> bool:
+        if candidate is None or not any(map(self.search_space.is_a_burden, candidate.strategies)):
+            return False
+        return candidate.profiled.weight_bytes > _CRAMPED * room
+
     def _shortfall(self, candidate: Candidate, room: int, shortfall: int, misses: int) -> int:
         """How far below the limit to aim. Running out of memory shows that estimates are low, but not by how much."""
         if misses >= 2 and self.search_space.measure_whole(candidate.profiled):
             return shortfall
         transient = candidate.bytes - candidate.cost.floor_bytes()
-        return max(shortfall, room - candidate.bytes) + int(transient * 0.01 * 1.7**misses)
+        # A GPU's allocator and compiled code add errors that do not shrink with the pass.
+        uncertain = max(transient, room // 2 * candidate.profiled.rates.asynchronous)
+        return max(shortfall, room - candidate.bytes) + int(uncertain * 0.01 * 1.7**misses)
 
     def _long_shot(self, level: str, room: int) -> Candidate | None:
         """The leanest plan, where no estimate fits. It gets one trial against its estimate, and no more."""

@@ -72,7 +72,7 @@ class PlannerDefaults:
     for_speed = False  #: It is tried on top of a plan that fits, and kept if it measures faster.
     needs_static_graph = False  #: It needs the same backward pass in every step.
     downcasts_weights = False  #: It stores the weights in the dtype that it computes in.
-    is_last_resort = False  #: It is searched only when nothing fits without it.
+    is_last_resort = False  #: It is searched only when nothing fits without it, or the weights leave little room.
     splits_modules = False  #: It is searched after the last resorts too, and only on top of the leanest profile.
     spares_copies = False  #: What it saves need not be offloaded, so it may save time too.
     fetches_weights = False  #: It streams weights, so even the profile may need it in order to fit.

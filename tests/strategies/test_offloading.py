@@ -2,6 +2,7 @@
 
 import copy
 import gc
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from internals import (
     HOST_MEMORY,
     LARGEST_CHUNK,
     LOCKED_BYTES,
+    TIME_MODEL_CPU,
     HostSource,
     Shards,
     Weights,
@@ -18,6 +20,7 @@ from internals import (
     _Arena,
     _pool,
     host,
+    time_model,
 )
 from support import (
     TOLERANCE,
@@ -270,6 +273,21 @@ def test_the_planner_finds_that_a_model_larger_than_the_budget_must_live_on_the_
     assert "offload_weights" in in_force(result)
     assert result.plan.predicted_bytes <= budget
     assert drift(model, reference, start) < TOLERANCE["exact"]
+
+
+def test_weights_that_barely_fit_are_streamed_where_that_is_faster(pretend_gpu, monkeypatch, request):
+    monkeypatch.setattr(TIME_MODEL_CPU, replace(time_model._CPU, link=1e12, one_way=1e12))
+    time_model.rates_of.cache_clear()
+    request.addfinalizer(time_model.rates_of.cache_clear)
+
+    def chosen(share):
+        model = on_the_pretended_host(flat(512, 24))
+        model[1:].requires_grad_(False)
+        budget = int(sum(parameter.nbytes for parameter in model.parameters()) / share)
+        trainer = Trainer(model, budget, fidelity="exact", exclude=["offload_activations", "microbatch"])
+        return {strategy.name for strategy in trainer.plan(values(128, 512)[0]).strategies}
+
+    assert "offload_weights" in chosen(0.81) - chosen(0.75)
 
 
 def test_too_little_host_memory_is_refused_before_training(pretend_gpu, monkeypatch):
