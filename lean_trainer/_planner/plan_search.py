@@ -13,14 +13,14 @@ from lean_trainer._core.errors import StartOver, Unsuitable, summary
 from lean_trainer._core.memory import link
 from lean_trainer._core.memory.meter import Reading
 from lean_trainer._core.trees import Size, form_of
-from lean_trainer._planner.candidates import Candidate, Choice, Space
+from lean_trainer._planner.candidates import Candidate, Space
 from lean_trainer._planner.checks.splitting import SplitProof, learn_weighting
 from lean_trainer._planner.constraints import Constraints, traits_of
-from lean_trainer._planner.costs.profiled_step import ProfiledStep
 from lean_trainer._planner.costs.time_model import rates_of
 from lean_trainer._planner.plan import fidelity_of
 from lean_trainer._planner.profiling import Recordings
 from lean_trainer._planner.proof_room import ProofRoom
+from lean_trainer._planner.pruning import in_order, is_needless
 from lean_trainer._planner.sandbox import released
 from lean_trainer._planner.search_space import SearchSpace, compute_dtype_of
 from lean_trainer._planner.trials import LONG_STEP, Lap, largest, run_trial
@@ -34,8 +34,6 @@ _SLACK = 0.04
 _HOPELESS = 1.5
 #: Page-locking so many bytes takes seconds.
 _SLOW_TO_LOCK = 4 << 30
-#: With so many operators or bytes of weights, a profile takes seconds. Only the leanest variant gets a second one.
-_SLOW_TO_PROFILE, _SLOW_TO_CONVERT = 15_000, 2 << 30
 #: If the step fits a GPU as it is, another plan replaces it only with this share of its time.
 _CLEARLY_FASTER = 0.9
 #: Where the weights take this share of the room, streaming some of them may beat squeezing the step in beside them.
@@ -195,10 +193,14 @@ class PlanSearch:
 
     def search(self, level: str, room: int, ceiling: float = math.inf) -> Candidate | None:
         """The best by the estimates alone, if its score is under `ceiling`."""
-        search_space, asynchronous = self.search_space, rates_of(self.job.device).asynchronous
+        search_space, rates = self.search_space, rates_of(self.job.device)
         revision, best, bound = search_space.revision, None, ceiling
-        for variant in (variants := search_space.variants(level)):
-            if not search_space.is_measured(variant) and self._is_needless(variant, variants, best, ceiling):
+        variants = in_order(self.job, search_space, search_space.variants(level), room)
+        if search_space.revision != revision:
+            return self.search(level, room, ceiling)
+        for variant in variants:
+            is_new = not search_space.is_measured(variant)
+            if is_new and is_needless(search_space, rates, variant, variants, best, ceiling):
                 continue
             if search_space.is_outdone(variant, variants):
                 continue
@@ -206,32 +208,13 @@ class PlanSearch:
             if search_space.revision != revision:
                 return self.search(level, room, ceiling)
             if space and best is None and (plain := self._plain_if_it_fits(space, room)):
-                if not asynchronous or any(axis.required and not axis.options[0].is_distributed for axis in space.axes):
+                is_named = any(axis.required and not axis.options[0].is_distributed for axis in space.axes)
+                if is_named or not rates.asynchronous:
                     return plain
                 best, bound = plain, min(bound, _CLEARLY_FASTER * plain.score)
             if space and (found := space.fastest(room, self._is_allowed, bound)):
                 best, bound = found, found.score
         return best
-
-    def _is_needless(self, variant: Choice, variants: Sequence[Choice], best: Candidate | None, ceiling: float) -> bool:
-        """Whether a variant can be passed over without the time of a profile."""
-        search_space, rates, dtype = self.search_space, rates_of(self.job.device), compute_dtype_of(variant)
-        bare = tuple(strategy for strategy in variant if strategy.name not in search_space.added)
-        if (search_space.added or ceiling < math.inf) and not search_space.is_measured(bare):
-            return True  # The search that found the plan to beat has passed it over.
-        if best is None:
-            return False
-        if any(s.splits_modules and s.is_side_option for s in variant):
-            return True  # Smaller tiles are only slower.
-        if search_space.offers_last_resorts and best.cost.placement.offloaded_weights:
-            return True  # The leanest come first, and each profile would stream the whole model.
-        if search_space.is_wasteful(variant) and any(strategy.downcasts_weights for strategy in best.strategies):
-            search_space.wasteful.update(strategy.name for strategy in variant if strategy.compute_dtype())
-            return True
-        if _is_slow_to_profile(best.profiled) and search_space.has_leaner(variant, variants):
-            return True
-        matmul_seconds = best.profiled.profile.flops / rates.rate(dtype) * rates.slowdown(dtype)
-        return matmul_seconds >= best.seconds * best.cost.aversion
 
     def _plain_if_it_fits(self, space: Space, room: int) -> Candidate | None:
         """If the step fits as it is, only what the user asked for is added, and in its default form."""
@@ -369,11 +352,6 @@ class PlanSearch:
             except torch.OutOfMemoryError as error:
                 released(error)
         return proof.run(candidate.without_speed, spills=True, cramped=True)
-
-
-def _is_slow_to_profile(profiled: ProfiledStep) -> bool:
-    is_large = len(profiled.profile.trace.ops) > _SLOW_TO_PROFILE or profiled.arrived_bytes > _SLOW_TO_CONVERT
-    return is_large and profiled.rates.asynchronous
 
 
 def _is_slow_to_try(candidate: Candidate, room: int) -> bool:
