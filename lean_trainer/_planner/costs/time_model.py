@@ -28,8 +28,8 @@ _LAUNCH_FACTOR = 3
 _SHORTEST_TIMED = 8e-6
 #: Keeps the GPU busy while the host launches, so that the launch is not timed.
 _HEAD_START = 600_000
-#: A host that stalls for longer is timed too, so the quickest of so many runs counts.
-_TIMED_RUNS = 3
+#: A host that stalls for longer is timed too. So a brief operator is repeated, and its best run counts.
+_BRIEF, _REPEATS = 1e-3, 2
 #: A recomputed block's snapshots take about as long as this many operators, each time it runs.
 _SNAPSHOT_LAUNCHES = 40
 #: A block that keeps its attention looks at each operator, which adds this share to the host's time for it.
@@ -159,8 +159,13 @@ class Stopwatch(_torch.TorchDispatchMode):
             if counted < _SHORTEST_TIMED or is_random or written_tensors(op, named_arguments(op, args, kwargs)):
                 return result
             del result
-        if len(self._events.get(key, ())) == _TIMED_RUNS or self._counted[key] < _SHORTEST_TIMED:
+            for _ in range(_REPEATS * (counted < _BRIEF)):
+                self._timed(key, op, args, kwargs)
+        elif key in self._events or self._counted[key] < _SHORTEST_TIMED:
             return op(*args, **kwargs)
+        return self._timed(key, op, args, kwargs)
+
+    def _timed(self, key: Hashable, op: Any, args: Any, kwargs: Any) -> Any:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         self._events.setdefault(key, []).append((start, end))
         _torch.keep_busy(_HEAD_START)
