@@ -308,8 +308,9 @@ class ForwardPlanner:
         job, budget = self._job, self._job.meter.budget
         minimum = int(_GUESSED_MINIMUM * budget)
         if isinstance(error, HostIsFull):
+            resident = budget + job.weights.bytes_as_arrived()
             problem = f"{self.task.name} fits the budget of {format_bytes(budget)} only by offloading. {error}"
-            return BudgetError(f"{problem} Free some host memory, or raise the budget.", minimum)
+            return BudgetError(f"{problem} Free some host memory, or raise the budget.", resident)
         if not link.is_accelerator(job.device) and setup is not None:
             with (
                 job.meter.off_the_record(),
