@@ -83,8 +83,8 @@ class PlanSearch:
         self._timed: set[object] = set()
         self._peaks: dict[object, int] = {}
         self._shortfalls: dict[object, int] = {}
-        #: By how much the estimates were low where trials ran out of memory. Faster forms of that plan allow for it.
-        self._underestimate = 0
+        #: Whether weights may be streamed although a plan without that fits.
+        self._streams_by_choice = False
         self._split_is_proven = self._knows_weighting = self._tried_against_estimate = False
         #: Whether a long shot that takes much time is held back, and whether one has been.
         self._puts_off = self._has_put_off = False
@@ -136,13 +136,13 @@ class PlanSearch:
             self.search_space.offers_last_resorts,
             self.search_space.tiled_on,
         )
-        misses, refinements = 0, 0
-        shortfall = self._shortfalls.get(terms, self._underestimate * bool(self.search_space.added))
+        misses, refinements, shortfall = 0, 0, self._shortfalls.get(terms, 0)
         while misses < 2 * _MOST_MISSES:
             candidate = self.search(level, room - shortfall, ceiling) if misses < _MOST_MISSES else None
             if best is not None and (candidate is None or candidate.score >= 0.98 * best.score):
                 break
             if best is None and self._is_cramped(candidate, room) and self.search_space.offer_last_resorts():
+                self._streams_by_choice = True
                 return self._fastest(level, room, ceiling)
             candidate = candidate or (self._long_shot(level, room) if ceiling == math.inf else None)
             if candidate is None or candidate.score >= ceiling:
@@ -150,7 +150,8 @@ class PlanSearch:
             peak = self.trial(candidate, room)
             if peak is not None:
                 best, overestimate = Tried(candidate, peak), candidate.bytes - peak
-                self._underestimate = max(0, min(shortfall, -overestimate))
+                if self._streams_by_choice and candidate.cost.placement.offloaded_weights:
+                    break  # Its unused buffers say nothing of the other plans on this profile.
                 if shortfall or overestimate <= _SLACK * room or refinements == 2:
                     break
                 refinements += 1

@@ -21,6 +21,8 @@ from lean_trainer.strategies.optimizer_memory import NEEDS_BUCKETS
 
 _LEVELS = 8
 _FEWEST_ELEMENTS = SMALLEST_STREAMED // 4
+#: The estimate leaves out the host's time for each fetch, so streaming must be clearly faster to be chosen.
+_AVERSION = 1.15
 
 
 class OffloadWeights(BuiltInStrategy):
@@ -55,6 +57,7 @@ class OffloadWeights(BuiltInStrategy):
 
     def estimate(self, cost: PlanCost) -> None:
         cost.placement = replace(cost.placement, offloaded_weights=cost.profiled.parameters_named(self.streamed_names))
+        cost.aversion *= _AVERSION
 
     def _effect(self) -> str:
         text = f"offloads {format_bytes(self._bytes)} of weights, with their gradients and state"
