@@ -1,6 +1,7 @@
 import contextlib
 import gc
 import os
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,9 +11,11 @@ from internals import (
     HOST_LOCK,
     HOST_SYNCHRONIZE,
     IS_ACCELERATOR,
+    TIME_MODEL_CPU,
     UNOWNED,
     CpuMeter,
     _pool,
+    time_model,
 )
 from support import seed
 
@@ -35,6 +38,18 @@ def _seeded(request, monkeypatch):
     seed(0)
     gc.collect()
     gc.freeze()  # Collections inside the test need not walk every imported module again.
+
+
+@pytest.fixture
+def pretend_rates(monkeypatch):
+    """Changes the rates that the cost model takes the CPU to have."""
+
+    def change(**rates):
+        monkeypatch.setattr(TIME_MODEL_CPU, replace(time_model._CPU, **rates))
+        time_model.rates_of.cache_clear()
+
+    yield change
+    time_model.rates_of.cache_clear()
 
 
 @pytest.fixture

@@ -1,18 +1,14 @@
 """The predicted time, and what made-up readings from a host that runs ahead of its device teach it."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 from internals import (
     HAS_COMPILER,
     INDUCTOR,
     LEARN_PACE,
-    TIME_MODEL_CPU,
     TIME_TRIAL,
     _learn_pace,
     _torch,
-    time_model,
 )
 from support import adamw, classes, tower
 from torch import nn
@@ -22,7 +18,7 @@ from lean_trainer.strategies import Microbatch, Strategy
 
 
 @pytest.fixture
-def candidate_for(pretend_gpu, monkeypatch):
+def candidate_for(pretend_gpu, pretend_rates, monkeypatch):
     def find(*strategies, model=None):
         found = []
         monkeypatch.setattr(TIME_TRIAL, lambda job, each, batch: found.append(each) or 1)
@@ -31,10 +27,8 @@ def candidate_for(pretend_gpu, monkeypatch):
 
     monkeypatch.setattr(INDUCTOR, lambda graph, inputs, options: _torch.unfused(graph, inputs))
     monkeypatch.setattr(HAS_COMPILER, lambda device: True)
-    monkeypatch.setattr(TIME_MODEL_CPU, replace(time_model._CPU, asynchronous=True, slowdown_16bit=1))
-    time_model.rates_of.cache_clear()
-    yield find
-    time_model.rates_of.cache_clear()
+    pretend_rates(asynchronous=True, slowdown_16bit=1)
+    return find
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,6 @@ from internals import (
     SLOW_TO_PROFILE,
     STATUS_DELAY,
     STATUS_REFRESH,
-    TIME_MODEL_CPU,
     host,
     is_private_queue,
     time_model,
@@ -182,27 +181,23 @@ def test_no_variant_is_profiled_that_a_leaner_one_with_streamed_weights_rules_ou
     assert "half" in streamed and streamed.endswith("done")
 
 
-def test_a_model_that_is_slow_to_profile_gets_the_plainest_and_the_leanest_variant(pretend_gpu, monkeypatch, caplog):
-    rates = replace(time_model._CPU, flops={32: 1e9, 16: 1e12}, slowdown_16bit=1, asynchronous=True)
-    monkeypatch.setattr(TIME_MODEL_CPU, rates)
+def test_a_model_that_is_slow_to_profile_gets_the_plainest_and_the_leanest_variant(
+    pretend_gpu, pretend_rates, monkeypatch, caplog
+):
+    pretend_rates(flops={32: 1e9, 16: 1e12}, slowdown_16bit=1, asynchronous=True)
     monkeypatch.setattr(SLOW_TO_PROFILE, 0)
-    time_model.rates_of.cache_clear()
     with caplog.at_level("DEBUG", "lean_trainer"):
         Trainer(Language()).plan(tokens()[0], steps=1)
-    time_model.rates_of.cache_clear()
     first, second = logged(caplog, "profiled")
     assert "autocast" in first and "half" in second and "chunked_loss" in second
 
 
 @pytest.mark.parametrize(("budget", "profiles"), [("1GB", 2), ("2MB", 1)])
-def test_a_large_model_that_is_short_of_room_is_profiled_once(monkeypatch, caplog, budget, profiles):
-    rates = replace(time_model._CPU, flops={32: 1e9, 16: 1e12}, slowdown_16bit=1, asynchronous=True)
-    monkeypatch.setattr(TIME_MODEL_CPU, rates)
+def test_a_large_model_that_is_short_of_room_is_profiled_once(pretend_rates, monkeypatch, caplog, budget, profiles):
+    pretend_rates(flops={32: 1e9, 16: 1e12}, slowdown_16bit=1, asynchronous=True)
     monkeypatch.setattr(SLOW_TO_CONVERT, 0)
-    time_model.rates_of.cache_clear()
     with caplog.at_level("DEBUG", "lean_trainer"):
         Trainer(Language(depth=8), budget).plan(tokens(16, 64)[0], steps=1)
-    time_model.rates_of.cache_clear()
     first, *others = logged(caplog, "profiled")
     assert "half" in first and "chunked_loss" in first and 1 + len(others) == profiles
 

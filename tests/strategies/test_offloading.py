@@ -2,7 +2,6 @@
 
 import copy
 import gc
-from dataclasses import replace
 
 import pytest
 import torch
@@ -11,7 +10,6 @@ from internals import (
     HOST_MEMORY,
     LARGEST_CHUNK,
     LOCKED_BYTES,
-    TIME_MODEL_CPU,
     HostSource,
     Shards,
     Weights,
@@ -20,7 +18,6 @@ from internals import (
     _Arena,
     _pool,
     host,
-    time_model,
 )
 from support import (
     TOLERANCE,
@@ -275,10 +272,8 @@ def test_the_planner_finds_that_a_model_larger_than_the_budget_must_live_on_the_
     assert drift(model, reference, start) < TOLERANCE["exact"]
 
 
-def test_weights_that_barely_fit_are_streamed_where_that_is_faster(pretend_gpu, monkeypatch, request):
-    monkeypatch.setattr(TIME_MODEL_CPU, replace(time_model._CPU, link=1e12, one_way=1e12))
-    time_model.rates_of.cache_clear()
-    request.addfinalizer(time_model.rates_of.cache_clear)
+def test_weights_that_barely_fit_are_streamed_where_that_is_faster(pretend_gpu, pretend_rates):
+    pretend_rates(link=1e12, one_way=1e12)
 
     def chosen(share):
         model = on_the_pretended_host(flat(512, 24))
