@@ -27,7 +27,7 @@ from lean_trainer._planner.costs import time_model
 from lean_trainer._planner.plan import Plan
 from lean_trainer._planner.plan_search import PlanSearch
 from lean_trainer._planner.strategy import FIDELITIES, BuiltInStrategy, registered
-from lean_trainer._planner.trials import _learn_pace
+from lean_trainer._planner.trials import Lap, _learn_pace
 from lean_trainer._recipes import labels, schema, targets, texts
 from lean_trainer._recipes.cli import main
 from lean_trainer._recipes.loading import load
@@ -85,6 +85,7 @@ ACCOUNT_FOR = "lean_trainer._planner.planner.account_for"
 SEARCH_SPACE_RATES = "lean_trainer._planner.search_space.rates_of"
 LEARN_PACE = "lean_trainer._planner.trials._learn_pace"
 LONG_STEP = "lean_trainer._planner.trials.LONG_STEP"
+TIMED_RUN = "lean_trainer._planner.trials._timed_run"
 WARM_UP = "lean_trainer._planner.trials._warm_up"
 FILES_BLOCK = "lean_trainer._recipes.files._BLOCK"
 PRETRAINED_LOAD = "lean_trainer._recipes.pretrained.load"

@@ -122,7 +122,9 @@ def time_trial(job: Job, candidate: Candidate, batch: Any) -> float:
             laps.append(_timed_run(job, step, batches)[1])
             if laps[0].total > LONG_STEP and not step.setup.compiler:  # Warming up is a small part of it.
                 warming = 0
-    return seconds_after(job, candidate, statistics.median_low(laps[warming:])._replace(forward=laps[-1].forward))
+    # A warm-up run is no faster than a real step. If it beats the runs after it, they have stalled.
+    typical = min(statistics.median_low(laps[warming:]), laps[max(warming - 1, 0)])
+    return seconds_after(job, candidate, typical._replace(forward=laps[-1].forward))
 
 
 def _prepare_timing(step: TrainStep, strategies: Choice) -> None:

@@ -1,5 +1,7 @@
 """The predicted time, and what made-up readings from a host that runs ahead of its device teach it."""
 
+from itertools import cycle
+
 import pytest
 import torch
 from internals import (
@@ -7,6 +9,8 @@ from internals import (
     INDUCTOR,
     LEARN_PACE,
     TIME_TRIAL,
+    TIMED_RUN,
+    Lap,
     _learn_pace,
     _torch,
 )
@@ -73,6 +77,15 @@ def test_a_timed_trial_reports_the_hosts_quickest_forward_pass(pretend_gpu, monk
     Trainer(tower(4), optimizer=adamw).plan(classes()[0], steps=1)
     assert readings
     assert all(0 < forward < total and queueing <= total for total, queueing, forward in readings)
+
+
+@pytest.mark.parametrize("runs", [(0.9, 0.3), (0.3, 0.9)], ids=["cold", "stalled"])
+def test_one_slow_run_does_not_set_a_steps_time(pretend_gpu, monkeypatch, runs):
+    totals, seconds = [], cycle(runs)
+    monkeypatch.setattr(TIMED_RUN, lambda *_: (None, Lap(next(seconds), 0.1, 0.05)))
+    monkeypatch.setattr(LEARN_PACE, lambda *given: totals.append(given[3]))
+    Trainer(tower(4), optimizer=adamw).plan(classes()[0], steps=1)
+    assert set(totals) == {0.3}
 
 
 def test_copies_cost_something_even_where_compute_hides_them(candidate_for):
