@@ -342,26 +342,12 @@ def unfused(graph: Any, inputs: Sequence[Any]) -> Any:
 
 
 @contextmanager
-def with_parameters(module: nn.Module, stand_in: Callable[[Tensor], Tensor], lost: Exception) -> Iterator[None]:
-    """Inside, the module has other tensors for its parameters, and no function mode is in force.
-
-    They pass for parameters, with the same attributes. It raises `lost` if one is replaced or given other data.
-    """
-    places = [(m._parameters, name, p) for m in module.modules() for name, p in m._parameters.items() if p is not None]
+def function_modes_removed() -> Iterator[None]:
+    """Takes them off their stack, where `torch.compile` would find and trace even those that are switched off."""
     modes = [torch.overrides._pop_mode() for _ in function_modes()]
     try:
-        tensors = {parameter: stand_in(parameter) for parameter in dict.fromkeys(p for _, _, p in places)}
-        for registry, name, parameter in places:
-            registry[name] = tensors[parameter]  # type: ignore[assignment]
-            vars(tensors[parameter]).update(vars(parameter), _is_param=True)
-        addresses = [tensor.data_ptr() for tensor in tensors.values()]
         yield
-        replaced = any(registry.get(name) is not tensors[parameter] for registry, name, parameter in places)
-        if replaced or addresses != [tensor.data_ptr() for tensor in tensors.values()]:
-            raise lost
     finally:
-        for registry, name, parameter in places:
-            registry[name] = parameter
         for mode in reversed(modes):
             torch.overrides._push_mode(mode)
 

@@ -166,6 +166,7 @@ class WeightStream(TorchFunctionMode):
         self._fetched: list[Tensor] = []
         self._prefetched: deque[tuple[Tensor, Tensor, Any]] = deque()
         self._kept_alive: deque[Tensor] = deque(maxlen=4)
+        self._block_copies: dict[Tensor, Tensor] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of a patched model has weights of its own, and gets None for its stream."""
@@ -187,16 +188,32 @@ class WeightStream(TorchFunctionMode):
             _streams[module] = self
             patch.callback(_streams.pop, module, None)
 
-    def in_block(self, block: nn.Module, strategy: str) -> AbstractContextManager[None]:
-        """Every weight is a plain tensor there, so that blocks share their code whichever of them are offloaded."""
+    @contextmanager
+    def in_block(self, block: nn.Module, strategy: str) -> Iterator[None]:
+        """Its parameters show their copies' data, so it is traced as if none were offloaded.
 
-        def stand_in(parameter: Tensor) -> Tensor:
-            if type(parameter) is not nn.Parameter:
+        They stay the same objects, since its code may look one up. The compiled graph must take them `as_fetched`.
+        """
+        with _torch.function_modes_removed():
+            placeholders = {parameter: parameter.data for parameter in block.parameters() if parameter in self._names}
+            if any(type(parameter) is not nn.Parameter for parameter in placeholders):
                 raise Unsuitable(strategy, "a block with a subclass of Parameter cannot fetch its weights")
-            return self._copy_of(parameter) if self.streams(parameter) else parameter.view_as(parameter)
+            copies = self._block_copies = {parameter: self._copy_of(parameter) for parameter in placeholders}
+            try:
+                for parameter, copy in copies.items():
+                    parameter.data = copy.detach()
+                addresses = list(map(Tensor.data_ptr, (*copies, *copies.values())))
+                yield
+                if addresses != list(map(Tensor.data_ptr, (*copies, *copies.values()))):
+                    raise Unsuitable(strategy, "a block that assigns to a weight cannot fetch its weights")
+            finally:
+                self._block_copies = {}
+                for parameter, placeholder in placeholders.items():
+                    parameter.data = placeholder
 
-        lost = Unsuitable(strategy, "a block that assigns to a weight cannot fetch its weights")
-        return _torch.with_parameters(block, stand_in, lost)
+    def as_fetched(self, value: Any) -> Any:
+        """The copy of a weight of the running block, which autograd can save. Anything else is returned as it is."""
+        return self._block_copies.get(value, value) if isinstance(value, Tensor) else value
 
     def streams(self, value: object) -> bool:
         return isinstance(value, Tensor) and value in self._names

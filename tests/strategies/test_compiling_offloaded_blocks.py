@@ -53,6 +53,26 @@ def test_a_compiled_block_sees_an_offloaded_parameter_as_it_is(gpu, quick_compil
     assert "compile" in in_force(result)
 
 
+class Pruned(Residual):
+    def __init__(self, width):
+        super().__init__(width)
+        self.masks = {layer.weight: torch.rand_like(layer.weight) > 0.5 for layer in (self.up, self.down)}
+
+    def linear(self, layer, x):
+        weight = layer.weight * self.masks[layer.weight].to(x.device) if layer.weight in self.masks else layer.weight
+        return nn.functional.linear(x, weight, layer.bias) * (1.0 if layer.weight.is_leaf else 0.5)
+
+    def forward(self, x):
+        return x + 0.5 * self.linear(self.down, self.linear(self.up, x).tanh())
+
+
+@pytest.mark.parametrize("more", [[], ["checkpointing"]], ids=str)
+def test_a_compiled_block_looks_an_offloaded_weight_up_by_its_identity(gpu, quick_compiler, more):
+    strategies = ["compile", "offload_weights", *more]
+    result = compare_on(gpu, tower(3, 128, block=Pruned), classes(16), strategies, optimizer=sgd)
+    assert in_force(result) >= set(strategies)
+
+
 class MaxNorm(Residual):
     def forward(self, x):
         self.up.weight.data = torch.renorm(self.up.weight.data, 2, 0, 0.3)

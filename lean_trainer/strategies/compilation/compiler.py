@@ -73,9 +73,11 @@ def _compiled(entry: Any, *, fuses: bool) -> Callable[..., Any]:
         def call(*arguments: Any) -> Any:
             nonlocal is_new
             (runner, compiler), grad = _running[-1], torch.is_grad_enabled()
-            if (stream := compiler.setup.stream) and any(map(stream.streams, arguments)):
-                failure = Unsuitable if grad else FailedWithoutGrad
-                raise failure(COMPILE, "a block uses an offloaded weight that is not its own")
+            if stream := compiler.setup.stream:
+                arguments = tuple(map(stream.as_fetched, arguments))
+                if any(map(stream.streams, arguments)):
+                    failure = Unsuitable if grad else FailedWithoutGrad
+                    raise failure(COMPILE, "a block uses an offloaded weight that is not its own")
             if grad:
                 compiler.changing.refuse(arguments)
             is_checked, is_new = is_new and grad and not compiler.setup.trial, False
