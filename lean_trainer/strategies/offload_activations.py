@@ -43,6 +43,8 @@ class OffloadActivations(BuiltInStrategy):
         if link.is_accelerator(situation.device):
             if not situation.profiled.profile.trace.hooked:
                 raise Unsuitable(self.name, "the model does not allow hooks on what it saves")
+            if situation.profiled.profile.trace.overwritten:
+                raise Unsuitable(self.name, "the forward pass writes to a tensor that it has saved")
             if total := situation.profiled.profile.offloading((), 1.0, math.inf).total:
                 return [self.with_settings(_quota=quota) for quota in (_SHARE * total, math.inf)]
         return [self.with_settings(is_noop=True)]

@@ -122,6 +122,12 @@ class Trace:
     tiled: bool = False
     #: Whether the model let hooks see what it saves.
     hooked: bool = True
+    #: The saves whose tensor is written afterwards, as through `.data`.
+    overwritten: list[Save] = field(default_factory=list)
+
+    def saves_overwritten(self, start: int, end: int) -> bool:
+        """Whether one of those lies between these ticks, so that only the tensor itself will do for backward."""
+        return any(start < save.packed <= end for save in self.overwritten)
 
     def scaled_input_bytes(self, call: Call) -> int:
         return sum(self.allocations[at].size for at in call.inputs if self.allocations[at].scales)

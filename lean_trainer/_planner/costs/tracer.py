@@ -27,6 +27,7 @@ from lean_trainer._core.state.holders import origin_of
 from lean_trainer._core.tensors import SIXTEEN_BITS
 from lean_trainer._optim.gradients import on_gradient
 from lean_trainer._planner.costs.heavy_ops import HeavyOps
+from lean_trainer._planner.costs.overwrites import Overwrites
 from lean_trainer._planner.costs.trace import Allocation, Call, Line, Op, Save, SavedWeight, Source, Trace
 
 Named = Mapping[str, Tensor]
@@ -67,6 +68,7 @@ class Tracer(_torch.TorchDispatchMode):
         self._given = {key: name for name, tensor in batch.items() for key in storage_ids(tensor)}
         self._live: dict[int, tuple[int, Any]] = {}
         self._copied: dict[int, Source] = {}
+        self._overwrites = Overwrites()
         self._stack = [self.trace.root]
         self._tiled: Container[nn.Module] = ()
 
@@ -91,6 +93,7 @@ class Tracer(_torch.TorchDispatchMode):
             del loss
         self._tick()
         self._live.clear()
+        self.trace.overwritten = self._overwrites.needed()
         for allocation in self.trace.allocations:
             if allocation.kept:
                 allocation.freed = min(allocation.freed, allocation.last_read + 1)
@@ -98,6 +101,8 @@ class Tracer(_torch.TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if self.now < self.trace.backward_start and not self.hidden.on:
+            self._overwrites.before(op, args, kwargs)
         is_worthless = not self._keep and (self._dry or self.now > self.trace.backward_start)
         result, workspace = (
             self._heavy_ops.run(op, args, kwargs) if is_worthless and _is_heavy(op) else (op(*args, **kwargs), 0)
@@ -154,6 +159,7 @@ class Tracer(_torch.TorchDispatchMode):
             allocation.freed = self.now
             self._live.pop(key, None)
             self._from_batch.discard(key)
+            self._overwrites.note_free(key)
 
         self._live[key] = (len(self.trace.allocations), weakref.ref(storage, free))
         self.trace.allocations.append(allocation)
@@ -202,6 +208,7 @@ class Tracer(_torch.TorchDispatchMode):
         return [self._live[key][0] for key in keys if key in self._live]
 
     def _tick(self) -> int:
+        self._overwrites.settle()
         self.trace.ops.append(Op())
         return self.now - 1
 
@@ -236,6 +243,7 @@ class Tracer(_torch.TorchDispatchMode):
         keep = self._keep or save is None or not (ordinary and is_data and tensor.numel() > 1)
         if save is not None:
             self.trace.saves.append(save)
+            self._overwrites.note_save(tensor, save)
             self.trace.allocations[save.allocation].kept |= keep
         with self.hidden.set():
             handle = _Handle(self, save, tensor, keep)

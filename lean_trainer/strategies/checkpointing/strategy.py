@@ -182,7 +182,8 @@ class _Partitioner:
         """Returns whether a larger block may contain this call."""
         self._calls.setdefault(call.name, []).append(call)
         below = [self._index(child) for child in call.children]
-        self._usable[id(call)] = all(below) and not call.lazy and call.name not in self._avoid
+        repeatable = not (call.lazy or self._profile.trace.saves_overwritten(call.start, call.end))
+        self._usable[id(call)] = all(below) and repeatable and call.name not in self._avoid
         return self._can_join(call)
 
     def _can_join(self, call: Call) -> bool:
@@ -211,8 +212,10 @@ class _Partitioner:
             return [found for child in children[start:stop] for found in self._cover(child, limit)]
 
         def size(start: int, stop: int) -> float:
+            span = _range_span(call, start, stop, sequential)
             joinable = all(map(self._can_join, children[start:stop]))
-            return self._profile.interior_bytes(_range_span(call, start, stop, sequential)) if joinable else math.inf
+            joinable &= not self._profile.trace.saves_overwritten(span.start, span.end)
+            return self._profile.interior_bytes(span) if joinable else math.inf
 
         sequential = _torch.forward_of(call.module) is nn.Sequential.forward and always_calls(list(call.module))  # type: ignore[call-overload]
         if not (sequential or (self._op_ranges and always_calls([child.module for child in children]))):
