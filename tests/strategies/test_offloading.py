@@ -295,6 +295,20 @@ def test_too_little_host_memory_is_refused_before_training(pretend_gpu, monkeypa
     torch.testing.assert_close(model.state_dict(), start.state_dict(), rtol=0, atol=0)
 
 
+def test_the_smallest_budget_counts_on_room_for_the_model_that_the_refused_one_lacks(pretend_gpu, monkeypatch):
+    size = sum(parameter.nbytes for parameter in flat(512, 8).parameters())
+    monkeypatch.setattr(HOST_MEMORY, lambda: (3 * size, 3 * size))
+    monkeypatch.setattr(LOCKED_BYTES, lambda: 0)
+
+    def minimum(share):
+        with pytest.raises(BudgetError) as refusal:
+            Trainer(flat(512, 8), int(share * size), fidelity="standard", clip_norm=1, accumulate=2).plan(batch)
+        return refusal.value.minimum_bytes
+
+    batch = values(32, 512)[0]
+    assert minimum(0.25) == pytest.approx(minimum(1.1), rel=0.1)
+
+
 def test_an_evaluation_that_lacks_host_memory_says_so(pretend_gpu, monkeypatch):
     monkeypatch.setattr(HOST_MEMORY, lambda: (10**9, 10**11))
     with pytest.raises(BudgetError, match=r"host has no room .* Free some host memory"):

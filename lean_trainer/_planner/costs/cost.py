@@ -153,7 +153,9 @@ class PlanCost(Cost):
         summed = update.offloaded_trained * (not (self.in_backward or self.spread))
         gradients = (summed + update.cpu_buffers) * (1 + (self.passes() >= FP32_SUM_PASSES))
         during = update.streamed + update.offloaded_weights + gradients + self.offloaded_activation_bytes()
-        model = profiled.arrived_bytes * (profiled.arrived_bytes + profiled.foreign_bytes > profiled.job.meter.room)
+        # A plan that exceeds the budget would run in a larger one.
+        whole = profiled.arrived_bytes + profiled.foreign_bytes
+        model = profiled.arrived_bytes * (whole > profiled.job.meter.room and whole > self.peak_bytes())
         masters = profiled.half_gradient_bytes // (1 + self.placement.compensated)
         return int(during and max(during, update.streamed + update.resident - masters + model))
 
