@@ -55,7 +55,7 @@ def measured_minimum(search_under: Callable[[int | None], PlanSearch], level: st
         if leaner := plan_in(lower, doubted=misses > 0):
             budget, found, step = lower, leaner, step**3
         else:
-            failed = lower
+            failed, step = lower, _LOWER
     return budget, found.candidate
 
 

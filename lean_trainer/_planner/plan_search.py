@@ -13,7 +13,7 @@ from lean_trainer._core.errors import StartOver, Unsuitable, summary
 from lean_trainer._core.memory import link
 from lean_trainer._core.memory.meter import Reading
 from lean_trainer._core.trees import Size, form_of
-from lean_trainer._planner.candidates import Candidate, Space
+from lean_trainer._planner.candidates import Candidate, Space, key_of
 from lean_trainer._planner.checks.splitting import SplitProof, learn_weighting
 from lean_trainer._planner.constraints import Constraints, traits_of
 from lean_trainer._planner.costs.time_model import rates_of
@@ -60,6 +60,12 @@ class Findings:
     passes: Recordings
     #: The peak of each plan that has run.
     peaks: dict[object, int] = field(default_factory=dict)
+    #: The least of those for each estimate.
+    peaks_by_estimate: dict[object, int] = field(default_factory=dict)
+
+    def note_peak(self, candidate: Candidate, peak: int) -> None:
+        estimate, self.peaks[candidate.key] = _estimate_of(candidate), peak
+        self.peaks_by_estimate[estimate] = min(peak, self.peaks_by_estimate.get(estimate, peak))
 
 
 class PlanSearch:
@@ -184,6 +190,8 @@ class PlanSearch:
         if candidate is None or candidate.cost.floor_bytes() > room:
             return None
         estimate = candidate.bytes - candidate.profiled.correction
+        if room < min(estimate, self.findings.peaks_by_estimate.get(_estimate_of(candidate), 0)):
+            return None  # A trial has borne the estimate out.
         if room < estimate <= _HOPELESS * room and self._puts_off and _is_slow_to_try(candidate, room):
             self._has_put_off = True  # Until the last resorts and tiling have failed.
             return None
@@ -279,7 +287,7 @@ class PlanSearch:
                 self._proof_room.note_run(candidate)
                 self._peaks[key, room], self.readings[key] = max(reading.peak, floor), reading
                 if not link.is_accelerator(self.job.device):  # A GPU's allocator takes less under a lower limit.
-                    self.findings.peaks[key] = reading.peak
+                    self.findings.note_peak(candidate, reading.peak)
                 if lap:
                     self.laps[key] = lap
                 if code:
@@ -365,6 +373,12 @@ def _outline(candidate: Candidate) -> object:
     """Plans that agree in this differ only in what does not lower the peak, so one failed trial answers for all."""
     cost = candidate.cost
     return candidate.profiled, candidate.bytes, cost.microbatch_rows, cost.recomputed, cost.in_backward
+
+
+def _estimate_of(candidate: Candidate) -> object:
+    """The same in every search, for plans that the cost model cannot tell apart by their memory."""
+    profiled = tuple(strategy for strategy in candidate.strategies if strategy.profiled)
+    return key_of(profiled), candidate.bytes - candidate.profiled.correction
 
 
 def _compiled_code(candidate: Candidate) -> object:
