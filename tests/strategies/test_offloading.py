@@ -239,8 +239,12 @@ def test_a_block_that_changes_its_offloaded_input_trains(gpu):
 
 def test_changing_a_offloaded_tensor_is_an_error_as_in_a_plain_loop(gpu):
     class Spoils(nn.Linear):
+        calls = 0
+
         def forward(self, x):
-            return super().forward(x).sigmoid().mul_(2)
+            self.calls += 1
+            gate = super().forward(x).sigmoid()
+            return gate.mul_(2) if self.calls > 1 else gate * 2  # Planning sees only the first.
 
     with pytest.raises(RuntimeError, match="inplace"):
         Trainer(Spoils(128, 128), fidelity="exact", strategies=["offload_activations"]).fit(values(256))
