@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import classes, compare, compare_on, in_force, sgd, tower
+from support import Residual, classes, compare, compare_on, in_force, sgd, tower
 from torch import nn
 
 from lean_trainer import Trainer
@@ -11,7 +11,8 @@ WRITES = {
     "in place": lambda hidden, gate: gate.data.mul_(8).round_().div_(8),
     "through a view": lambda hidden, gate: gate.data[:, :16].clamp_(max=0.5),
     "numpy": lambda hidden, gate: gate.detach().numpy().fill(0.3),
-    "assignment": lambda hidden, gate: setattr(hidden, "data", hidden.data.sign()),
+    "assignment": lambda hidden, gate: setattr(hidden, "data", torch.ones_like(hidden)),
+    "assignment beside a view": lambda hidden, gate: (hidden[:].detach(), setattr(hidden, "data", hidden.data.sign())),
 }
 
 
@@ -23,7 +24,7 @@ class Gated(nn.Module):
     def forward(self, x):
         hidden = self.body(x)
         gate = hidden.sin().sigmoid()
-        self.write(hidden, gate)
+        self.kept = self.write(hidden, gate)
         return x + gate
 
 
@@ -48,6 +49,7 @@ class Recurrent(nn.Module):
         return self.cell(x, torch.tanh(x))
 
 
-def test_a_recurrent_cell_is_checkpointed_although_its_gates_share_memory():
-    result = compare(tower(6, block=Recurrent), classes(256), strategies=["checkpointing"], share=0.7).result
+@pytest.mark.parametrize("block", [Recurrent, lambda width: Residual(width, nn.RReLU())], ids=["gates", "noise"])
+def test_a_layer_that_fills_what_it_has_saved_is_checkpointed(block):
+    result = compare(tower(6, block=block), classes(256, 5), strategies=["checkpointing"], share=0.6).result
     assert "checkpointing" in in_force(result)

@@ -13,7 +13,7 @@ from torch import Tensor
 from lean_trainer._core import _torch
 from lean_trainer._core.guards import named_arguments, written_tensors
 from lean_trainer._core.memory.storages import storage_ids, storages_of
-from lean_trainer._planner.costs.trace import NEVER, Save
+from lean_trainer._planner.costs.trace import NEVER, Overwrite, Save
 
 
 class Overwrites:
@@ -22,11 +22,11 @@ class Overwrites:
     def __init__(self) -> None:
         self._saves: dict[int, list[Save]] = {}
         self._tensors: dict[int, list[weakref.ref[Tensor]]] = {}
-        self._found: list[Save] = []
+        self._found: list[Overwrite] = []
         #: Recurrent cells write to one gate after they have saved another of the same storage.
         self._gates: set[int] = set()
-        #: What has just been detached on the CPU, and so may be on its way to NumPy.
-        self._detached: list[torch.UntypedStorage] = []
+        #: The saved tensors whose `.data` the running module has taken, each with the storage that it had then.
+        self._detached: list[tuple[Tensor, torch.UntypedStorage]] = []
 
     def note_save(self, tensor: Tensor, save: Save) -> None:
         for key in storage_ids(_torch.unwrapped(tensor)) - self._gates:
@@ -36,34 +36,33 @@ class Overwrites:
 
     def note_free(self, key: int) -> None:
         if any(tensor() is not None for tensor in self._tensors.pop(key, ())):  # Its `.data` has been assigned to.
-            self._mark({key})
+            self._note_unseen(key)
         self._saves.pop(key, None)
         self._gates.discard(key)
 
-    def before(self, op: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    def before(self, op: Any, args: Any, kwargs: dict[str, Any], now: int) -> None:
         """For each operator of the forward pass."""
         if op is torch.ops.aten.detach.default:
-            self._detached += storages_of(args[0]) if args[0].is_cpu else ()
-            return
-        self.settle()
-        if _writes_values(op):
-            self._mark(storage_ids(written_tensors(op, named_arguments(op, args, kwargs))))
+            self._detached += [(args[0], s) for s in storages_of(args[0]) if _torch.storage_id(s) in self._saves]
+        elif _writes_values(op):
+            for key in storage_ids(written_tensors(op, named_arguments(op, args, kwargs))):
+                self._found += [Overwrite(save, now) for save in self._saves.get(key, ())]
         elif _splits_unsafely(op):
             self._gates |= storage_ids(args[0])
 
     def settle(self) -> None:
         """Writes by NumPy cannot be seen, so a storage that it shares counts as written. torch fixes its size."""
-        if self._detached:
-            self._mark({_torch.storage_id(storage) for storage in self._detached if not storage.resizable()})
-            self._detached = []
+        while self._detached:
+            tensor, storage = self._detached.pop()
+            if not storage.resizable() or _torch.storage_id(storage) not in storage_ids(tensor):
+                self._note_unseen(_torch.storage_id(storage))
 
-    def needed(self) -> list[Save]:
+    def needed(self) -> list[Overwrite]:
         """Those that the backward pass has read."""
-        return [save for save in self._found if save.unpacked != NEVER]
+        return [overwrite for overwrite in self._found if overwrite.save.unpacked != NEVER]
 
-    def _mark(self, keys: set[int]) -> None:
-        for key in keys:
-            self._found += self._saves.pop(key, ())
+    def _note_unseen(self, key: int) -> None:
+        self._found += [Overwrite(save, NEVER) for save in self._saves.pop(key, ())]
 
 
 @cache

@@ -56,6 +56,13 @@ class Save:
     remade: bool = False
 
 
+class Overwrite(NamedTuple):
+    """A write to a saved tensor that autograd does not notice. It has a tick if an operator makes it."""
+
+    save: Save
+    tick: int
+
+
 @dataclass
 class SavedWeight:
     """If it is offloaded, the backward pass holds a copy of it between these ticks."""
@@ -122,12 +129,18 @@ class Trace:
     tiled: bool = False
     #: Whether the model let hooks see what it saves.
     hooked: bool = True
-    #: The saves whose tensor is written afterwards, as through `.data`.
-    overwritten: list[Save] = field(default_factory=list)
+    overwritten: list[Overwrite] = field(default_factory=list)
 
-    def saves_overwritten(self, start: int, end: int) -> bool:
-        """Whether one of those lies between these ticks, so that only the tensor itself will do for backward."""
-        return any(start < save.packed <= end for save in self.overwritten)
+    def overwrites_in(self, start: int, end: int) -> list[Overwrite]:
+        """Of what is saved between these ticks."""
+        return [overwrite for overwrite in self.overwritten if start < overwrite.save.packed <= end]
+
+    def can_recompute(self, start: int, end: int) -> bool:
+        """A second pass between these ticks stops at its last save, and so repeats only the writes before that."""
+        if not (overwrites := self.overwrites_in(start, end)):
+            return True
+        stop = max(save.packed for save in self.saves if save.packed <= end)
+        return all(start < self.allocations[save.allocation].born and tick < stop for save, tick in overwrites)
 
     def scaled_input_bytes(self, call: Call) -> int:
         return sum(self.allocations[at].size for at in call.inputs if self.allocations[at].scales)

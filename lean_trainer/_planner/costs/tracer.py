@@ -102,7 +102,7 @@ class Tracer(_torch.TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if self.now < self.trace.backward_start and not self.hidden.on:
-            self._overwrites.before(op, args, kwargs)
+            self._overwrites.before(op, args, kwargs, self.now)
         is_worthless = not self._keep and (self._dry or self.now > self.trace.backward_start)
         result, workspace = (
             self._heavy_ops.run(op, args, kwargs) if is_worthless and _is_heavy(op) else (op(*args, **kwargs), 0)

@@ -1,7 +1,7 @@
 """Activation checkpointing: finds the blocks worth recomputing, and offers as many of them as the budget needs."""
 
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -53,6 +53,8 @@ class Checkpointing(BuiltInStrategy):
             raise Unsuitable(self.name, f"a block has state that cannot be put back ({self._failure})")
         if not blocks:
             own = "the model already recomputes its blocks" if profile.trace.rerun else ""
+            if profile.trace.overwritten and not own:
+                own = "the forward pass writes to tensors that it has saved, or shares them with NumPy"
             raise Unsuitable(self.name, self._failure or own or "no submodule keeps more than its input and output")
         # The last block would be recomputed at once, so it is checkpointed only if that lowers the peak.
         skip_last = len(blocks) > 1 and _peak(profile, blocks[:-1]) <= _peak(profile, blocks)
@@ -182,15 +184,19 @@ class _Partitioner:
         """Returns whether a larger block may contain this call."""
         self._calls.setdefault(call.name, []).append(call)
         below = [self._index(child) for child in call.children]
-        repeatable = not (call.lazy or self._profile.trace.saves_overwritten(call.start, call.end))
-        self._usable[id(call)] = all(below) and repeatable and call.name not in self._avoid
+        self._usable[id(call)] = all(below) and not call.lazy and call.name not in self._avoid
         return self._can_join(call)
 
     def _can_join(self, call: Call) -> bool:
         return self._usable[id(call)] and call.name not in self._regions
 
+    def _can_recompute(self, spans: Iterable[Span]) -> bool:
+        trace = self._profile.trace
+        return not trace.overwritten or all(trace.can_recompute(span.start, span.end) for span in spans)
+
     def _cover(self, call: Call, limit: float) -> list[tuple[Block, float]]:
         size, usable = self._profile.interior_bytes(_span(call)), self._usable[id(call)]
+        usable &= self._can_recompute(map(_span, self._calls[call.name]))
         if not size or (call.name in self._regions and not usable):
             return []
         if call.name not in self._regions and (size > limit or not usable):
@@ -212,10 +218,9 @@ class _Partitioner:
             return [found for child in children[start:stop] for found in self._cover(child, limit)]
 
         def size(start: int, stop: int) -> float:
-            span = _range_span(call, start, stop, sequential)
             joinable = all(map(self._can_join, children[start:stop]))
-            joinable &= not self._profile.trace.saves_overwritten(span.start, span.end)
-            return self._profile.interior_bytes(span) if joinable else math.inf
+            joinable &= self._can_recompute(_range_span(each, start, stop, sequential) for each in calls)
+            return self._profile.interior_bytes(_range_span(call, start, stop, sequential)) if joinable else math.inf
 
         sequential = _torch.forward_of(call.module) is nn.Sequential.forward and always_calls(list(call.module))  # type: ignore[call-overload]
         if not (sequential or (self._op_ranges and always_calls([child.module for child in children]))):

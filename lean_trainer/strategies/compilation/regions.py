@@ -28,7 +28,7 @@ def with_regions(profiled: ProfiledStep, strategy: str) -> ProfiledStep:
         """A loss is not compiled, since its autograd graph tells what it is a mean over."""
         work = sum(op.kind is not None for op in trace.ops[call.start : call.end])
         enough = work >= fewest * (1 if call.children else fewest)
-        if trace.saves_overwritten(call.start, call.end):
+        if trace.overwrites_in(call.start, call.end):
             return False
         return enough and not any(c.lazy or c.tiled or c.scalar or c.name in trace.rerun for c in _calls(call))
 
