@@ -190,12 +190,17 @@ class Layout:
             overflows = held + part.elements > self._bucket_limit and not (self.fused and (offloaded or after_bias))
             overflows_slot = offloaded and in_slot + offloaded > self._slot_limit
             # A parameter's parts must be stepped one at a time and in order, so none may wait for an earlier gradient.
-            if overflows or overflows_slot or part.rows is not None or not buckets:
+            # Nor may a later one hold up the last part, which keeps all of a large gradient alive.
+            is_closed = not buckets or (buckets[-1][-1].rows is not None and self._is_large(buckets[-1][-1].parameter))
+            if overflows or overflows_slot or part.rows is not None or is_closed:
                 buckets.append([])
                 held = in_slot = 0
             buckets[-1].append(part)
             held, in_slot = held + part.elements, in_slot + offloaded
         return buckets
+
+    def _is_large(self, parameter: Tensor) -> bool:
+        return parameter.numel() > self._bucket_limit
 
     def _parts(self, parameter: Tensor) -> list[Part]:
         total = parameter.numel()

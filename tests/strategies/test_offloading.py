@@ -346,6 +346,15 @@ def test_the_estimated_minimum_works_for_weights_on_the_host(pretend_gpu):
     assert "offload_weights" in in_force(fit(refusal.value.minimum_bytes))
 
 
+def test_the_estimated_minimum_works_where_one_gradient_is_a_large_share(pretend_gpu):
+    def fit(budget):
+        return Trainer(flat(256, 3), budget, optimizer=adamw, fidelity="exact").fit(values(4, 256, count=2))
+
+    with pytest.raises(BudgetError) as refusal:
+        fit("20kB")
+    assert "step_in_backward" in in_force(fit(refusal.value.minimum_bytes))
+
+
 def test_the_minimum_is_close_where_not_even_a_profile_fits(pretend_gpu):
     batch = values(64, 256)[0]
     with pytest.raises(BudgetError) as refusal:
