@@ -263,3 +263,13 @@ def test_a_switch_outside_the_model_is_found_although_its_branch_starts_at_zero(
         return sum(default_loss(model, batch) for active[0] in "ab")
 
     compare(tower(4, block=Switched), classes(), loss=loss, strategies=["checkpointing"], tolerance=1e-6)
+
+
+class Ragged(Residual):
+    def forward(self, x):
+        offsets = torch.tensor([0, 5, len(x)])
+        return super().forward(torch.nested.nested_tensor_from_jagged(x, offsets).relu().values())
+
+
+def test_a_model_with_nested_tensors_trains_in_a_budget():
+    assert compare(tower(4, block=Ragged), classes(256), share=0.8, exclude=["microbatch", "tiling"]).share <= 0.8

@@ -147,6 +147,8 @@ class Tracer(_torch.TorchDispatchMode):
         return result
 
     def _scales(self, tensor: Tensor, from_batch: bool) -> bool:
+        if tensor.is_nested:  # It has no shape to compare with a weight's.
+            return True
         activation = from_batch and self.now < self.trace.backward_start
         if tensor.numel() <= 1 or (not activation and _outline(tensor) in self._weight_shapes):
             return False

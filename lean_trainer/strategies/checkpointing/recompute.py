@@ -263,7 +263,7 @@ class _Frame:
 
 def _metadata(tensor: Tensor) -> Any:
     with _torch.without_function_modes():
-        return None if tensor.is_nested else (tensor.shape, tensor.dtype)
+        return None if tensor.is_nested and tensor.layout is torch.strided else (tensor.shape, tensor.dtype)
 
 
 def _with_copies(inputs: Inputs, positions: frozenset[int]) -> Inputs:
