@@ -14,6 +14,7 @@ from lean_trainer._core.memory import link
 from lean_trainer._core.memory.meter import Reading
 from lean_trainer._core.trees import Size, form_of
 from lean_trainer._planner.candidates import Candidate, Space, key_of
+from lean_trainer._planner.checks.gradient_uses import used_gradients
 from lean_trainer._planner.checks.splitting import SplitProof, learn_weighting
 from lean_trainer._planner.constraints import Constraints, traits_of
 from lean_trainer._planner.costs.time_model import rates_of
@@ -86,6 +87,7 @@ class PlanSearch:
         self._miscompiled: set[object] = set()
         self._too_large: set[object] = set()
         self._proof_room = ProofRoom(limit)
+        self._used_gradients: frozenset[str] | None = None
         self._timed: set[object] = set()
         self._peaks: dict[object, int] = {}
         self._shortfalls: dict[object, int] = {}
@@ -277,6 +279,7 @@ class PlanSearch:
         recompiles = False
         try:
             if (key, room) not in self._peaks and self.learn_how_losses_add(candidate):
+                self._check_gradient_uses(candidate)
                 timing = self.job.device.type == "cuda" and candidate.profiled not in self._timed
                 if recompiles := bool(code and self.compiled_for and code not in self.compiled_for):
                     self._count_compilation(code)  # Its time is spent, whatever comes of it.
@@ -303,6 +306,14 @@ class PlanSearch:
                 self.search_space.reject(candidate.strategies, error)
         _log.debug("tried %s: measured %s bytes of %s", candidate, self._peaks.get((key, room)), room)
         return self._peaks.get((key, room))
+
+    def _check_gradient_uses(self, candidate: Candidate) -> None:
+        """An offloaded weight's gradient accumulates on the host, where a later batch's pass does not find it."""
+        for strategy in (s for s in candidate.strategies if s.streamed_names and self.job.options.accumulate > 1):
+            if self._used_gradients is None:
+                self._used_gradients = used_gradients(self.job, candidate.essentials, self.batch, self._limit)
+            if names := tuple(self._used_gradients & strategy.streamed_names):
+                raise Unsuitable(strategy.name, "the forward pass uses its gradient", modules=names)
 
     def _count_compilation(self, code: object) -> None:
         self.compiled_for.add(code)

@@ -101,6 +101,15 @@ def test_coupled_rows_are_not_split_and_fit_all_the_same(kind):
         with_loss(loss)(model, strategies=["microbatch"]).fit(batches)
 
 
+def test_a_loss_that_clears_the_gradients_is_not_split():
+    def loss(model, batch):
+        model.zero_grad()
+        return {"loss": default_loss(model, batch), "weight": len(batch[1])}
+
+    with pytest.raises(ValueError, match="reads or clears a weight's grad"):
+        with_loss(loss)(tower(2), strategies=["microbatch"]).fit(classes())
+
+
 def test_the_plan_says_why_it_did_not_split():
     def loss(model, batch):
         return COUPLED["centred"](model(batch[0]), batch[1])

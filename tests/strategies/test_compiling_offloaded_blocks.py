@@ -1,5 +1,7 @@
 """Compiled blocks whose weights or activations are offloaded."""
 
+import copy
+
 import pytest
 import torch
 from internals import (
@@ -13,6 +15,8 @@ from support import (
     Residual,
     classes,
     compare_on,
+    default_loss,
+    drift,
     in_force,
     sgd,
     tower,
@@ -30,6 +34,26 @@ def test_compiled_blocks_take_offloaded_weights_and_share_their_code(gpu, quick_
     result = compare_on(gpu, model, classes(64), ["compile", "offload_weights", *more], optimizer=sgd)
     assert {"compile", "offload_weights"} <= in_force(result)
     assert len(_compilations) - before <= 1 + ("checkpointing" in more)
+
+
+class ReadsGradient(Residual):
+    def forward(self, x):
+        grad = self.up.weight.grad
+        return super().forward(x) / (1 if grad is None else 2 + grad.norm())
+
+
+def test_a_weight_whose_accumulated_gradient_is_read_stays_on_the_device(gpu, quick_compiler):
+    start, batches = tower(2, width=128, block=ReadsGradient), classes(16, count=4)
+    reference, model = copy.deepcopy(start).to(gpu), copy.deepcopy(start)
+    optimizer = sgd(reference.parameters())
+    for pair in batches[:2], batches[2:]:
+        for batch in pair:
+            (default_loss(reference, [tensor.to(gpu) for tensor in batch]) / 2).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    options = {"strategies": ["compile", "offload_weights"], "exclude": ["half", "autocast"]}
+    assert "offload_weights" in in_force(Trainer(model, optimizer=sgd, accumulate=2, **options).fit(batches))
+    assert drift(model, reference, start) < 1e-3
 
 
 def test_a_compiled_block_replays_its_random_draws_beside_offloaded_weights(gpu, quick_compiler):

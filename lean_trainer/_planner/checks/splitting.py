@@ -19,6 +19,7 @@ from lean_trainer._core.errors import Unsuitable, summary
 from lean_trainer._core.state.snapshot import Rewinder, Snapshot, metric_totals
 from lean_trainer._core.status import doing
 from lean_trainer._optim.gradients import held_back, on_gradient
+from lean_trainer._planner.checks.gradient_uses import GradientUses
 from lean_trainer._planner.checks.python_numbers import CHANGES, HostReads, without_python_rows
 from lean_trainer._planner.checks.row_flow import DisableRandomness, Flow, FlowRecorder, coupling, may_clamp_a_count
 from lean_trainer._planner.sandbox import ActivationDropper, ActivationSpiller, released, sandbox
@@ -52,6 +53,7 @@ class _Survey(NamedTuple):
     #: Whether Python has read a number from the batch, and whether the loss came with its weight.
     reads: bool
     has_weight: bool
+    uses_gradients: bool
 
 
 class SplitChecker:
@@ -89,14 +91,14 @@ class SplitChecker:
         """`change` alters the numbers that Python reads in the pass."""
         recorder = FlowRecorder([tensor for _, tensor in trees.tensors(batch)])
         with sandbox(self._job, self._setup, [batch]), DisableRandomness():
-            with recorder, HostReads(recorder, change) as reads, self._without_activations():
+            with recorder, HostReads(recorder, change) as reads, GradientUses() as uses, self._without_activations():
                 loss = self.forward(batch)
             terms = terms_of(loss.value) or []
             values = [term.value_in(loss.scalars) for term in terms]
             from_batch = [recorder.nodes.get(_torch.node_number(term.node), False) for term in terms]
             divisors = [float(divisor) for divisor in loss.scalars.divisors] if loss.scalars else []
             reading = Reading(loss.value.item(), [replace(t, node=None) for t in terms], values, from_batch, divisors)
-            return _Survey(reading, recorder.flows, reads.seen, loss.weight is not None)
+            return _Survey(reading, recorder.flows, reads.seen, loss.weight is not None, bool(uses.found))
 
     def inspect(self, batch: Any, count: int = 2, *, to_split: bool = True, has_loss: bool = True) -> None:
         """Finds the `weighting` from `count` rows and twice as many. `to_split` needs the rows to be independent."""
@@ -117,6 +119,8 @@ class SplitChecker:
             self.weighting = Weighting.compare(once.reading, twice.reading, doubled=doubled, clamped=clamped)
         if self.weighting and doubled and any(term.averaged and term.divided for term in once.reading.terms):
             self.weighting = replace(self.weighting, scheduled=not python_dependence())
+        if to_split and twice.uses_gradients and not self._setup.evaluating:
+            raise _unsplittable("the forward pass reads or clears a weight's grad, as zero_grad() does")
         if not to_split or twice.has_weight:
             return
         if doubled and (coupled := coupling(once.flows, twice.flows)):
