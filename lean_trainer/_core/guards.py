@@ -1,4 +1,4 @@
-"""Dispatch modes that make a trial on the user's model harmless, and a cheap comparison of two outputs."""
+"""Dispatch modes that watch a pass or make a trial harmless, and a cheap comparison of two outputs."""
 
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -50,6 +50,24 @@ class RowObserver(_torch.TorchDispatchMode):
 
 def row_observer() -> RowObserver | None:
     return next((mode for mode in _torch.dispatch_modes() if isinstance(mode, RowObserver)), None)
+
+
+def reads_values(op: Any) -> bool:
+    name = _torch.op_name(op)
+    return not (getattr(op, "is_view", False) or name.startswith("new_") or name.endswith("_like"))
+
+
+class BeforeEachOperator(_torch.TorchDispatchMode):
+    supports_higher_order_operators = True  # A compiled backward pass replays random draws with one.
+
+    def __init__(self, check: Callable[[Any, Any, Any], None]) -> None:
+        super().__init__()
+        self._check = check
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if hasattr(op, "is_view"):
+            self._check(op, args, kwargs or {})
+        return op(*args, **(kwargs or {}))
 
 
 @lru_cache(maxsize=4096)

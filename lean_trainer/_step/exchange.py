@@ -18,6 +18,7 @@ from torch import Tensor
 
 from lean_trainer._core import _torch
 from lean_trainer._core.errors import GraphChanged, KeepWhole, Unsuitable
+from lean_trainer._core.guards import BeforeEachOperator, reads_values
 from lean_trainer._core.memory.storages import tensors_in
 from lean_trainer._core.state.holders import GradientHooks
 from lean_trainer._core.tensors import full_dtype
@@ -32,7 +33,6 @@ from lean_trainer._step.losses.accumulator import LossAccumulator, Totals, Uneve
 from lean_trainer._step.losses.shares import Pass, from_json, shares_of, to_json
 from lean_trainer._step.losses.terms import Loss
 from lean_trainer._step.setup import FP32_SUM_PASSES, StepSetup
-from lean_trainer._step.weight_stream import BeforeEachOperator, reads_values
 
 
 class OutOfOrder(Exception):

@@ -18,7 +18,14 @@ from torch.overrides import TorchFunctionMode
 
 from lean_trainer._core import _torch
 from lean_trainer._core.errors import KeepWhole, Unsuitable
-from lean_trainer._core.guards import fetching_weights, named_arguments, works_in_place, written_tensors
+from lean_trainer._core.guards import (
+    BeforeEachOperator,
+    fetching_weights,
+    named_arguments,
+    reads_values,
+    works_in_place,
+    written_tensors,
+)
 from lean_trainer._core.memory import link
 from lean_trainer._core.memory.storages import storage_ids, tensors_in
 from lean_trainer._core.patching import can_patch, patched, patched_as_method
@@ -364,24 +371,6 @@ class WeightStream(TorchFunctionMode):
     def _drop_prefetched(self) -> None:
         while self._prefetched:
             self.source.wait(self._prefetched.pop()[2])
-
-
-def reads_values(op: Any) -> bool:
-    name = _torch.op_name(op)
-    return not (getattr(op, "is_view", False) or name.startswith("new_") or name.endswith("_like"))
-
-
-class BeforeEachOperator(_torch.TorchDispatchMode):
-    supports_higher_order_operators = True  # A compiled backward pass replays random draws with one.
-
-    def __init__(self, check: Callable[[Any, Any, Any], None]) -> None:
-        super().__init__()
-        self._check = check
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if hasattr(op, "is_view"):
-            self._check(op, args, kwargs or {})
-        return op(*args, **(kwargs or {}))
 
 
 class _Fetch(torch.autograd.Function):
