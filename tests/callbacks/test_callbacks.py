@@ -40,11 +40,10 @@ def with_norm():
 @pytest.mark.parametrize("options", [{}, {"monitor": "accuracy"}, {"monitor": "val_score", "mode": "min"}])
 def test_losses_3_1_2_2_stop_after_the_fourth_with_the_seconds_weights(each_device, options, strategies):
     model, batches = with_norm(), classes(8, 1)
-    second = copy.deepcopy(model)
-    Trainer(second, lr=1e-2, strategies=strategies).fit(batches, epochs=2)
-    stopper = EarlyStopping(patience=2, **options)
+    second, stopper = copy.deepcopy(model), EarlyStopping(patience=2, **options)
     result = Scripted(model, lr=1e-2, strategies=strategies, callbacks=[stopper]).fit(batches, batches, epochs=5)
     assert (len(result.losses), stopper.best_step) == (4, 2)
+    Trainer(second, lr=1e-2, strategies=strategies).fit(batches, epochs=2, plan=result.plan)
     assert_same_bits(model, second)
 
 

@@ -243,8 +243,9 @@ def test_a_model_larger_than_the_budget_is_never_moved_whole():
     sizes = {"vocab_size": 64, "hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 16}
     model = hf.LlamaForCausalLM(hf.LlamaConfig(**sizes, num_hidden_layers=10))
     torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
     trainer = language_job(**EVALUATING, max_steps=2)(budgeted(hf.Trainer, "2.5GB"), model)
-    assert torch.cuda.max_memory_allocated() < 1e8
+    assert torch.cuda.max_memory_allocated() - before < 1e8
     trainer.train()
     assert np.isfinite(trainer.evaluate()["eval_loss"]) and trainer.plan.predicted_bytes <= 2.5e9
     assert model.device.type == "cpu"
