@@ -4,6 +4,7 @@ import copy
 import inspect
 import logging
 import re
+import traceback
 import warnings
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -64,6 +65,11 @@ copy_all = torch._foreach_copy_
 lerp_all = torch._foreach_lerp_
 multiply_all = torch._foreach_mul_
 zero_all = torch._foreach_zero_
+
+
+def is_converting_a_module() -> bool:
+    """Whether the caller runs inside `Module.to`, `float` or the like."""
+    return any(frame.f_code is nn.Module._apply.__code__ for frame, _ in traceback.walk_stack(inspect.currentframe()))
 
 
 def norms(tensors: list[Tensor], dtype: torch.dtype | None) -> Sequence[Tensor]:

@@ -50,7 +50,7 @@ class UntrackedModule(BaseException):
 
 
 class KeepWhole(BaseException):
-    """The loss writes to the weights with these names, so every rank needs all of their rows."""
+    """The loss writes to these named weights, or uses their gradients, so every rank needs all of their rows."""
 
 
 class NoWayAcrossRanks(ValueError):

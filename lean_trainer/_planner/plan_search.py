@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from lean_trainer._core.errors import StartOver, Unsuitable, summary
+from lean_trainer._core.errors import KeepWhole, StartOver, Unsuitable, summary
 from lean_trainer._core.memory import link
 from lean_trainer._core.memory.meter import Reading
 from lean_trainer._core.trees import Size, form_of
@@ -87,7 +87,7 @@ class PlanSearch:
         self._miscompiled: set[object] = set()
         self._too_large: set[object] = set()
         self._proof_room = ProofRoom(limit)
-        self._used_gradients: frozenset[str] | None = None
+        self._used_gradients: dict[torch.Tensor, str] | None = None
         self._timed: set[object] = set()
         self._peaks: dict[object, int] = {}
         self._shortfalls: dict[object, int] = {}
@@ -308,11 +308,17 @@ class PlanSearch:
         return self._peaks.get((key, room))
 
     def _check_gradient_uses(self, candidate: Candidate) -> None:
-        """An offloaded weight's gradient accumulates on the host, where a later batch's pass does not find it."""
-        for strategy in (s for s in candidate.strategies if s.streamed_names and self.job.options.accumulate > 1):
-            if self._used_gradients is None:
-                self._used_gradients = used_gradients(self.job, candidate.essentials, self.batch, self._limit)
-            if names := tuple(self._used_gradients & strategy.streamed_names):
+        """An offloaded or sharded weight's gradient accumulates where a later batch's pass does not find it."""
+        job, streaming = self.job, [strategy for strategy in candidate.strategies if strategy.streamed_names]
+        if job.options.accumulate == 1 or not (streaming or job.weights.shards.shapes):
+            return
+        if self._used_gradients is None:
+            self._used_gradients = used_gradients(job, candidate.essentials, self.batch, self._limit)
+        used = self._used_gradients
+        if sharded := [name for parameter, name in used.items() if parameter in job.weights.shards.shapes]:
+            raise KeepWhole(*sharded)
+        for strategy in streaming:
+            if names := tuple(strategy.streamed_names.intersection(used.values())):
                 raise Unsuitable(strategy.name, "the forward pass uses its gradient", modules=names)
 
     def _count_compilation(self, code: object) -> None:

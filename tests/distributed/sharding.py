@@ -17,8 +17,10 @@ from support import (
     drift,
     flat,
     plain_loop,
+    sgd,
     tower,
     values,
+    with_loss,
 )
 from torch import nn
 
@@ -140,6 +142,21 @@ def weights_are_used_outside_their_blocks():
     for at in (1, 2, 3):
         batches[at][0][:, 0] = 5 + at
     check(tower(2), batches, loss=penalised, strategies=["shard_weights"])
+
+
+def a_weight_whose_gradient_the_loss_clears_stays_whole():
+    def clearing(model, batch):
+        model[1].zero_grad()
+        return default_loss(model, batch)
+
+    start, batches = tower(2), classes(8, 2)
+    reference, model = copy.deepcopy(start), copy.deepcopy(start)
+    for batch in batches:
+        (clearing(reference, batch) / 2).backward()
+    sgd(reference.parameters()).step()
+    options = {"optimizer": sgd, "accumulate": 2, "fidelity": "exact", "strategies": ["shard_weights"]}
+    with_loss(clearing)(model, **options).fit(own(batches))
+    assert drift(model, reference, start) < 1e-4
 
 
 def what_fsdp_cannot_take_gets_ddp_or_a_reason():

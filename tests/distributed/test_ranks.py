@@ -28,6 +28,7 @@ pytestmark = pytest.mark.slow
             "weights_are_used_outside_their_blocks", "what_fsdp_cannot_take_gets_ddp_or_a_reason",
             "a_sharded_optimizer_serves_another_trainer", "a_long_batch_gets_a_sharded_plan_that_stays",
             "a_checkpoint_of_version_1_goes_on", "one_rank_may_read_weights_beside_a_barrier_and_may_not_write_them",
+            "a_weight_whose_gradient_the_loss_clears_stays_whole",
         ),
         ("a_data_loader_is_dealt", "each_sample_counts_once", "a_metric_that_cannot_be_joined_is_refused"),
     ],

@@ -138,6 +138,14 @@ def test_what_cannot_work_is_refused_by_name():
     with pytest.raises(NotImplementedError, match="optimizer_zero_grad that keeps"):
         trainer_with(BudgetStrategy()).fit(Keeping(), loader())
 
+    class Clearing(Module):
+        def training_step(self, batch, index):
+            self.net.zero_grad()
+            return super().training_step(batch, index)
+
+    with pytest.raises(NotImplementedError, match="clears the gradients while batches accumulate"):
+        trainer_with(BudgetStrategy(fidelity="exact"), accumulate_grad_batches=2).fit(Clearing(), loader())
+
     class Reading(Module):
         def on_after_backward(self):
             self.seen.append(self.net[0].weight.grad.norm().item())

@@ -110,6 +110,13 @@ def test_a_loss_that_clears_the_gradients_is_not_split():
         with_loss(loss)(tower(2), strategies=["microbatch"]).fit(classes())
 
 
+def test_a_loss_that_moves_the_model_to_where_it_is_is_split():
+    def loss(model, batch):
+        return default_loss(model.to(batch[0].device), batch)  # That reads each weight's grad.
+
+    assert "microbatch" in compare(tower(2), classes(), loss=loss, strategies=["microbatch"]).names
+
+
 def test_the_plan_says_why_it_did_not_split():
     def loss(model, batch):
         return COUPLED["centred"](model(batch[0]), batch[1])

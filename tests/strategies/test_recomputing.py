@@ -273,3 +273,15 @@ class Ragged(Residual):
 
 def test_a_model_with_nested_tensors_trains_in_a_budget():
     assert compare(tower(4, block=Ragged), classes(256), share=0.8, exclude=["microbatch", "tiling"]).share <= 0.8
+
+
+def test_a_second_forward_pass_does_not_clear_a_later_layers_gradient():
+    class Clears(Residual):
+        def forward(self, x):
+            self.later[0].zero_grad()
+            return super().forward(x)
+
+    model = tower(2, block=Clears)
+    for block in model[1:-1]:
+        block.later = [model[-1]]
+    assert "checkpointing" in compare(model, classes(), strategies=["checkpointing"]).names

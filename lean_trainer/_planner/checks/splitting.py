@@ -53,7 +53,6 @@ class _Survey(NamedTuple):
     #: Whether Python has read a number from the batch, and whether the loss came with its weight.
     reads: bool
     has_weight: bool
-    uses_gradients: bool
 
 
 class SplitChecker:
@@ -75,6 +74,12 @@ class SplitChecker:
         forward.records = True
         return forward(batch)
 
+    def watch_gradients(self) -> GradientUses:
+        """In all passes from now on. A later microbatch would find the earlier ones' gradient, or drop it."""
+        uses = GradientUses(self._job.optim.trainable())
+        self._setup.forward_contexts.append(lambda: uses)
+        return uses
+
     def _without_activations(self) -> AbstractContextManager[Any]:
         return nullcontext() if self._job.facts.double_backward else holding([ActivationDropper()])
 
@@ -91,14 +96,14 @@ class SplitChecker:
         """`change` alters the numbers that Python reads in the pass."""
         recorder = FlowRecorder([tensor for _, tensor in trees.tensors(batch)])
         with sandbox(self._job, self._setup, [batch]), DisableRandomness():
-            with recorder, HostReads(recorder, change) as reads, GradientUses() as uses, self._without_activations():
+            with recorder, HostReads(recorder, change) as reads, self._without_activations():
                 loss = self.forward(batch)
             terms = terms_of(loss.value) or []
             values = [term.value_in(loss.scalars) for term in terms]
             from_batch = [recorder.nodes.get(_torch.node_number(term.node), False) for term in terms]
             divisors = [float(divisor) for divisor in loss.scalars.divisors] if loss.scalars else []
             reading = Reading(loss.value.item(), [replace(t, node=None) for t in terms], values, from_batch, divisors)
-            return _Survey(reading, recorder.flows, reads.seen, loss.weight is not None, bool(uses.found))
+            return _Survey(reading, recorder.flows, reads.seen, loss.weight is not None)
 
     def inspect(self, batch: Any, count: int = 2, *, to_split: bool = True, has_loss: bool = True) -> None:
         """Finds the `weighting` from `count` rows and twice as many. `to_split` needs the rows to be independent."""
@@ -119,8 +124,6 @@ class SplitChecker:
             self.weighting = Weighting.compare(once.reading, twice.reading, doubled=doubled, clamped=clamped)
         if self.weighting and doubled and any(term.averaged and term.divided for term in once.reading.terms):
             self.weighting = replace(self.weighting, scheduled=not python_dependence())
-        if to_split and twice.uses_gradients and not self._setup.evaluating:
-            raise _unsplittable("the forward pass reads or clears a weight's grad, as zero_grad() does")
         if not to_split or twice.has_weight:
             return
         if doubled and (coupled := coupling(once.flows, twice.flows)):
@@ -346,6 +349,7 @@ class SplitProof:
         """
         job, batch, rows, limit, peak = self._job, self._batch, self._rows, self._limit, self._peak
         with doing("checking that the batch can be split"), _training_checker(job, strategies, limit) as checker:
+            uses = checker.watch_gradients()
             if not self._inspected:
                 self._inspect(checker, cramped=cramped)
                 job.facts.weighting, self._inspected = checker.weighting, True
@@ -353,6 +357,8 @@ class SplitProof:
             with checker.spilling() if spills else nullcontext():
                 fewest = checker.fewest_rows(batch, rows, checker.gradient_difference, "gradient")
             checker.check_at_size(batch, fewest, rows, lambda: job.meter.measure(min(peak, limit or peak)))
+            if uses.found:
+                raise _unsplittable("the forward pass reads or clears a weight's grad, as zero_grad() does")
             job.facts.split_forms |= {trees.form_of(batch)}
             job.facts.split_writes |= checker.writes
             return fewest

@@ -1,7 +1,12 @@
 """Gradient accumulation for a loop that must see each batch's result before it gives the next."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
 from torch import Tensor
 
+from lean_trainer._core import _torch
 from lean_trainer._core.tensors import slices
 from lean_trainer.engine import Engine, WeightCopy
 
@@ -25,6 +30,29 @@ class CarriedGradients:
     def any_weight(self) -> Tensor | None:
         """One that has a sum."""
         return self._weights.trainable()[min(self._filled)] if self._filled else None
+
+    @contextmanager
+    def refusing_to_clear(self) -> Iterator[None]:
+        """Around a `training_step`, whose `zero_grad` would miss the sums. One small gradient shows such a call."""
+        with _torch.without_function_modes():
+            bare = [weight for weight in self._weights.trainable().values() if weight.grad is None]
+        if not (self._filled and bare):
+            yield
+            return
+        with _torch.without_function_modes(), _torch.unobserved():
+            weight = min(bare, key=Tensor.numel)
+            marker = weight.grad = torch.zeros_like(weight)
+            version = _torch.version(marker)
+        try:
+            yield
+        finally:
+            with _torch.without_function_modes():
+                cleared, weight.grad = weight.grad is not marker or _torch.version(marker) != version, None
+        if cleared:
+            raise NotImplementedError(
+                "training_step clears the gradients while batches accumulate, which would drop the earlier ones'. "
+                "Remove that zero_grad(): Lightning calls it after each update."
+            )
 
     def keep(self) -> None:
         for name, parameter in self._weights.trainable().items():

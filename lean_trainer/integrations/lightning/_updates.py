@@ -225,7 +225,8 @@ class Updates:
         def log(*args: Any, **kwargs: Any) -> None:
             once(self._record_log, index, args, kwargs)
 
-        with overridden(module, log=log), self._precision():
+        guard = self._carried.refusing_to_clear() if self._carried else nullcontext()
+        with overridden(module, log=log), self._precision(), guard:
             output = module.training_step(batch["data"], *[index] * self._takes_index)
         once(self._record_output, index, output)
         loss = output.get("loss") if isinstance(output, Mapping) else output

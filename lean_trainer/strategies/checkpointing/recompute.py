@@ -56,6 +56,8 @@ class Checkpointer:
     #: The positions of the input tensors that some block changes in place.
     copy_inputs: frozenset[int]
     holders: Sequence[Holder] = ()
+    #: The model's weights, whose gradients a second forward pass must leave alone.
+    weights: Sequence[Tensor] = ()
     switch: Switch = field(default_factory=Switch)
     trackers: dict[tuple[str, ...], StateTracker] = field(default_factory=dict)
     frames: "weakref.WeakSet[_Frame]" = field(default_factory=weakref.WeakSet)
@@ -238,6 +240,7 @@ class _Frame:
             self._refuse("it differentiates inside its own forward pass")
 
         requires_grad_now = [parameter.requires_grad for parameter in self._parameters]
+        gradients = _gradient_marks(self._owner.weights) if self._checking else None
         try:
             self._set_requires_grad(self._requires_grad)  # Switching an adapter changes these.
             with self._past.revisited(), self._ambient.entered(), self._owner.switch.set(False):
@@ -251,6 +254,8 @@ class _Frame:
             self._set_requires_grad(requires_grad_now)
         if remaining or (self._checking and not agree(self._samples, samples + sample_of(output, _OUTPUT_SAMPLES))):
             self._refuse("its second forward pass differs from its first")
+        if self._checking and gradients != _gradient_marks(self._owner.weights):
+            self._refuse("its second forward pass changes a gradient")
 
     def _set_requires_grad(self, flags: Sequence[bool]) -> None:
         for parameter, flag in zip(self._parameters, flags, strict=True):
@@ -264,6 +269,11 @@ class _Frame:
 def _metadata(tensor: Tensor) -> Any:
     with _torch.without_function_modes():
         return None if tensor.is_nested and tensor.layout is torch.strided else (tensor.shape, tensor.dtype)
+
+
+def _gradient_marks(weights: Sequence[Tensor]) -> list[tuple[int, int] | None]:
+    with _torch.without_function_modes():
+        return [None if (grad := weight.grad) is None else (id(grad), _torch.version(grad)) for weight in weights]
 
 
 def _with_copies(inputs: Inputs, positions: frozenset[int]) -> Inputs:

@@ -103,6 +103,7 @@ class Checkpointing(BuiltInStrategy):
     def _install(self, setup: StepSetup, stack: ExitStack) -> None:
         written, find = setup.state.written, setup.model.get_submodule
         checkpointer = Checkpointer(setup.device, written, lambda: setup.checking, self._copy_inputs, setup.holders)
+        checkpointer.weights = setup.state.weights.parameters()
         stack.callback(checkpointer.release)
         setup.forward_contexts.append(checkpointer.forward_pass)
         setup.spares_cache = True  # A generation cache would hold on to part of what checkpointing frees.
