@@ -184,3 +184,11 @@ def test_a_split_that_loses_every_row_is_named():
 
     with pytest.raises(ValueError, match="split_batch gave no microbatch"):
         Loses(tower(2)).fit(classes())
+
+
+def test_an_offloaded_update_that_a_backward_pass_hides_still_costs_time(candidate_for, pretend_rates):
+    pretend_rates(link=2e10)
+    cost = candidate_for("step_in_backward", "offload_optimizer").cost
+    resident = candidate_for("step_in_backward").cost
+    assert cost.link_seconds() < cost.times().backward / 3
+    assert 0.2 < (cost.seconds() - resident.seconds()) / cost.link_seconds() < 1

@@ -16,6 +16,10 @@ _POOL_FACTOR = 1.1
 _OVERLAP = 9
 #: The share of a hidden copy's time that the step loses all the same.
 _DRAG = 0.06
+#: The further share that a backward pass loses to an offloaded update beside it, which no trial runs.
+_UPDATE_DRAG = 0.15
+#: The CPU's update and the link share the host's memory, so each takes this much longer while the other works.
+_CONTENTION = 0.27
 _BURSTS = 1.2
 
 
@@ -200,9 +204,10 @@ class PlanCost(Cost):
             queueing = times.host + host - forward if rates.asynchronous else host
             total = rates.overlap(times.backward + stalls + device, queueing)
             # Gradients come in bursts, and the link and the CPU idle between them.
-            updates = _BURSTS * _together((streamed + copied) / rates.link, on_cpu)
+            updates = _BURSTS * _contending((streamed + copied) / rates.link, on_cpu)
             tail = last / max(1, update.streamed + update.offloaded_trained + copied)
             total = forward + _together(total, (1 - tail) * updates) + tail * updates
+            total += _UPDATE_DRAG * min(backward, _contending(streamed / rates.link, on_cpu))
             total += (forward + backward) * (profiled.job.options.clip_norm is not None)
         else:
             later = max(rates.overlap(times.device + 2 * stalls, times.host), 2 * copied / rates.one_way)
@@ -211,7 +216,7 @@ class PlanCost(Cost):
             total += (2 * passes - 1 + updating) * update.offloaded_trained / rates.one_way
             # The host queues the update while the device is still in the backward pass.
             lead = max(0, total - passes * times.host) * rates.asynchronous
-            total += _together(rates.overlap(device, host - lead), _together(streamed / rates.link, on_cpu))
+            total += _together(rates.overlap(device, host - lead), _contending(streamed / rates.link, on_cpu))
         if self.spread and updating:  # DDP works beside the last backward pass, and FSDP2 beside every pass.
             traffic, regathers = self.traffic(), bool(self.sharding and self.sharding.reshard)
             exposed = _together(backward, traffic.seconds + traffic.gather_seconds * regathers) - backward
@@ -219,6 +224,10 @@ class PlanCost(Cost):
             total += exposed * (passes if self.sharding else 1)
         total += _DRAG * (streamed + copied) / rates.link
         return total * self.time_factor * rates.slowdown(profiled.compute_dtype)
+
+
+def _contending(copies: float, on_cpu: float) -> float:
+    return max(copies, on_cpu) + _CONTENTION * min(copies, on_cpu)
 
 
 def _together(compute: float, copies: float) -> float:
