@@ -22,8 +22,9 @@ BUCKETINGS = (0, 1, 2)
 _BUCKETS, _MOST_ELEMENTS = {1: 32, 2: 256}, 1 << 24
 #: Buckets on their way to and from the host at one time. Fewer leave the link idle.
 _SLOTS, _FEWEST_SLOTS = 6, 3
-#: For each bucketing: the bytes of a slot, and of the gradients that may wait for their state while backward goes on.
-_SLOT_BYTES, _LAG_BYTES = {1: 48 << 20, 2: 24 << 20}, {1: 200 << 20, 2: 50 << 20}
+_SLOT_BYTES = 48 << 20
+#: For each bucketing, the bytes of the gradients that may wait for their state while backward goes on.
+_LAG_BYTES = {1: 200 << 20, 2: 50 << 20}
 #: Smaller tensors are not worth a copy of their own.
 SMALLEST_STREAMED = 1 << 16
 #: For each element: an fp32 weight, an fp32 gradient and a mask; and the temporaries of packing.
@@ -134,7 +135,9 @@ class Layout:
         self.staged_bytes = [sum(p.share(copied[p.parameter]) + 16 * ALIGNMENT for p in parts) for parts in staged]
         self.slot_bytes = max(self.staged_bytes, default=0)
         longest = max((part.elements for parts in staged for part in parts), default=1)
-        self.slots = max(_FEWEST_SLOTS, min(_SLOTS, _SLOTS * self._slot_limit // longest))
+        # The kernel saves memory by fewer slots. Smaller ones would double the host's time for queueing their copies.
+        most = _FEWEST_SLOTS if self.fused and self.bucketing == 2 else _SLOTS
+        self.slots = max(_FEWEST_SLOTS, min(most, most * self._slot_limit // longest))
 
     @cached_property
     def buckets_of(self) -> dict[Tensor, list[int]]:
@@ -173,9 +176,7 @@ class Layout:
         if bucketing := self.bucketing:
             bucket = min(total // _BUCKETS[1], _MOST_ELEMENTS) * _BUCKETS[1] // _BUCKETS[bucketing]
             element_bytes = max([1, *(size / p.numel() for p, size in copied.items())])
-            slot = min(
-                total // _BUCKETS[1] // bucketing if self.fused else bucket, int(_SLOT_BYTES[bucketing] / element_bytes)
-            )
+            slot = min(total // _BUCKETS[1] if self.fused else bucket, int(_SLOT_BYTES / element_bytes))
         fewest = FEWEST_ELEMENTS[self.device.type]
         return max(bucket, fewest), max(slot, fewest)
 

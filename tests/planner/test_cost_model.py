@@ -14,7 +14,8 @@ from internals import (
     _learn_pace,
     _torch,
 )
-from support import adamw, classes, tower
+from stand_ins import launches_fixture  # noqa: F401
+from support import adamw, classes, flat, tower, values
 from torch import nn
 
 from lean_trainer import Trainer
@@ -23,10 +24,10 @@ from lean_trainer.strategies import Microbatch, Strategy
 
 @pytest.fixture
 def candidate_for(pretend_gpu, pretend_rates, monkeypatch):
-    def find(*strategies, model=None):
+    def find(*strategies, model=None, batch=None):
         found = []
         monkeypatch.setattr(TIME_TRIAL, lambda job, each, batch: found.append(each) or 1)
-        Trainer(model or tower(4, 256), optimizer=adamw, strategies=strategies).plan(classes(512)[0], steps=1)
+        Trainer(model or tower(4, 256), optimizer=adamw, strategies=strategies).plan(batch or classes(512)[0], steps=1)
         return found[0]
 
     monkeypatch.setattr(INDUCTOR, lambda graph, inputs, options: _torch.unfused(graph, inputs))
@@ -192,3 +193,11 @@ def test_an_offloaded_update_that_a_backward_pass_hides_still_costs_time(candida
     resident = candidate_for("step_in_backward").cost
     assert cost.link_seconds() < cost.times().backward / 3
     assert 0.2 < (cost.seconds() - resident.seconds()) / cost.link_seconds() < 1
+
+
+@pytest.mark.parametrize("gpu", ["pretend"], indirect=True)
+def test_the_kernels_leaner_update_takes_half_the_slots_and_no_more_copies(candidate_for, launches):
+    usual = candidate_for("half", "offload_optimizer", model=flat(256, 16), batch=values(8, 256)[0])
+    roomy, lean = (type(usual).of(usual.profiled, usual.strategies, bucketing).cost.update() for bucketing in (1, 2))
+    assert lean.resident < 0.6 * roomy.resident
+    assert lean.host_seconds < 1.2 * roomy.host_seconds
