@@ -154,6 +154,11 @@ class Planner:
             except StartOver:
                 continue
             except (RuntimeError, ValueError, TypeError) as error:
+                if "found no compiled frames" in str(error):
+                    raise ValueError(
+                        "The step calls code under torch.compile(fullgraph=True), which torch refuses to run while the "
+                        "planner watches it. Remove that torch.compile: the plan compiles the blocks where that pays."
+                    ) from error
                 if isinstance(error, BudgetError | NoWayAcrossRanks) or not job.upcast_frozen():
                     raise
 
