@@ -313,7 +313,7 @@ class PlanSearch:
         if job.options.accumulate == 1 or not (streaming or job.weights.shards.shapes):
             return
         if self._used_gradients is None:
-            self._used_gradients = used_gradients(job, candidate.essentials, self.batch, self._limit)
+            self._used_gradients = used_gradients(job, candidate, self.batch, self._limit)
         used = self._used_gradients
         if sharded := [name for parameter, name in used.items() if parameter in job.weights.shards.shapes]:
             raise KeepWhole(*sharded)

@@ -149,14 +149,18 @@ def a_weight_whose_gradient_the_loss_clears_stays_whole():
         model[1].zero_grad()
         return default_loss(model, batch)
 
+    def refusing_hooks_on_saved_tensors(model, batch):
+        return clearing(model, (torch.func.grad(lambda x: x.sin().sum())(batch[0]), batch[1]))
+
     start, batches = tower(2), classes(8, 2)
-    reference, model = copy.deepcopy(start), copy.deepcopy(start)
-    for batch in batches:
-        (clearing(reference, batch) / 2).backward()
-    sgd(reference.parameters()).step()
     options = {"optimizer": sgd, "accumulate": 2, "fidelity": "exact", "strategies": ["shard_weights"]}
-    with_loss(clearing)(model, **options).fit(own(batches))
-    assert drift(model, reference, start) < 1e-4
+    for loss in clearing, refusing_hooks_on_saved_tensors:
+        reference, model = copy.deepcopy(start), copy.deepcopy(start)
+        for batch in batches:
+            (loss(reference, batch) / 2).backward()
+        sgd(reference.parameters()).step()
+        with_loss(loss)(model, **options).fit(own(batches))
+        assert drift(model, reference, start) < 1e-4
 
 
 def what_fsdp_cannot_take_gets_ddp_or_a_reason():

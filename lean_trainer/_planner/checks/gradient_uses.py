@@ -1,6 +1,6 @@
 """Finds the weights whose `grad` a forward pass reads or clears, and so must find as a plain loop leaves it."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -8,16 +8,16 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from lean_trainer._core import _torch
+from lean_trainer._planner.candidates import Candidate
 from lean_trainer._planner.sandbox import ActivationDropper, released, sandbox
-from lean_trainer._planner.strategy import Strategy
 from lean_trainer._step.forward import Forward, applied, arranged
 from lean_trainer._step.job import Job
-from lean_trainer._step.saved_tensors import holding
+from lean_trainer._step.setup import StepSetup
 
 _ACCESSORS = [getattr(Tensor.grad, name) for name in ("__get__", "__set__", "__delete__")]
 
 
-class GradientUses(TorchFunctionMode):
+class _GradientUses(TorchFunctionMode):
     def __init__(self, trainable: Iterable[Tensor]) -> None:
         super().__init__()
         self._trainable, self.found = set(trainable), set[Tensor]()
@@ -28,15 +28,25 @@ class GradientUses(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def used_gradients(job: Job, strategies: Sequence[Strategy], batch: Any, limit: int | None) -> dict[Tensor, str]:
+def watch_gradients(job: Job, setup: StepSetup) -> set[Tensor]:
+    """The set fills with what the forward passes use from now on."""
+    uses = _GradientUses(job.optim.trainable())
+    setup.forward_contexts.append(lambda: uses)
+    return uses.found
+
+
+def used_gradients(job: Job, candidate: Candidate, batch: Any, limit: int | None) -> dict[Tensor, str]:
     """With their names, from a pass on the whole batch, or on a few rows if that does not fit."""
-    uses, lack = GradientUses(job.optim.trainable()), None
-    with applied(job, strategies, trial=False) as setup, job.meter.measure(limit), arranged(job, setup):
-        setup.forward_contexts.append(lambda: uses)
+    with applied(job, candidate.essentials, trial=False) as setup, job.meter.measure(limit), arranged(job, setup):
+        used, lack = watch_gradients(job, setup), None
+        if not candidate.profiled.profile.trace.hooked:  # torch.func refuses hooks on what is saved.
+            setup.holders.clear()
+        elif not job.facts.double_backward:
+            setup.holders.append(ActivationDropper())
         for rows in None, 2, 1:
             try:
                 sample = job.splitter.head(batch, rows) if rows else batch
-                with sandbox(job, setup, [sample]), holding([ActivationDropper()]):
+                with sandbox(job, setup, [sample]):
                     Forward(job, setup)(sample)
             except Exception as error:
                 if isinstance(released(error), torch.OutOfMemoryError):
@@ -44,6 +54,6 @@ def used_gradients(job: Job, strategies: Sequence[Strategy], batch: Any, limit: 
                 elif not rows:
                     raise
             else:
-                return {p: name for p, name in job.state.named_parameters().items() if p in uses.found}
+                return {p: name for p, name in job.state.named_parameters().items() if p in used}
     assert lack is not None
     raise lack

@@ -19,7 +19,7 @@ from lean_trainer._core.errors import Unsuitable, summary
 from lean_trainer._core.state.snapshot import Rewinder, Snapshot, metric_totals
 from lean_trainer._core.status import doing
 from lean_trainer._optim.gradients import held_back, on_gradient
-from lean_trainer._planner.checks.gradient_uses import GradientUses
+from lean_trainer._planner.checks.gradient_uses import watch_gradients
 from lean_trainer._planner.checks.python_numbers import CHANGES, HostReads, without_python_rows
 from lean_trainer._planner.checks.row_flow import DisableRandomness, Flow, FlowRecorder, coupling, may_clamp_a_count
 from lean_trainer._planner.sandbox import ActivationDropper, ActivationSpiller, released, sandbox
@@ -74,11 +74,9 @@ class SplitChecker:
         forward.records = True
         return forward(batch)
 
-    def watch_gradients(self) -> GradientUses:
+    def watch_gradients(self) -> set[Tensor]:
         """In all passes from now on. A later microbatch would find the earlier ones' gradient, or drop it."""
-        uses = GradientUses(self._job.optim.trainable())
-        self._setup.forward_contexts.append(lambda: uses)
-        return uses
+        return watch_gradients(self._job, self._setup)
 
     def _without_activations(self) -> AbstractContextManager[Any]:
         return nullcontext() if self._job.facts.double_backward else holding([ActivationDropper()])
@@ -349,7 +347,7 @@ class SplitProof:
         """
         job, batch, rows, limit, peak = self._job, self._batch, self._rows, self._limit, self._peak
         with doing("checking that the batch can be split"), _training_checker(job, strategies, limit) as checker:
-            uses = checker.watch_gradients()
+            used_gradients = checker.watch_gradients()
             if not self._inspected:
                 self._inspect(checker, cramped=cramped)
                 job.facts.weighting, self._inspected = checker.weighting, True
@@ -357,7 +355,7 @@ class SplitProof:
             with checker.spilling() if spills else nullcontext():
                 fewest = checker.fewest_rows(batch, rows, checker.gradient_difference, "gradient")
             checker.check_at_size(batch, fewest, rows, lambda: job.meter.measure(min(peak, limit or peak)))
-            if uses.found:
+            if used_gradients:
                 raise _unsplittable("the forward pass reads or clears a weight's grad, as zero_grad() does")
             job.facts.split_forms |= {trees.form_of(batch)}
             job.facts.split_writes |= checker.writes
