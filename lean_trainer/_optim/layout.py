@@ -135,9 +135,9 @@ class Layout:
         self.staged_bytes = [sum(p.share(copied[p.parameter]) + 16 * ALIGNMENT for p in parts) for parts in staged]
         self.slot_bytes = max(self.staged_bytes, default=0)
         longest = max((part.elements for parts in staged for part in parts), default=1)
-        # The kernel saves memory by fewer slots. Smaller ones would double the host's time for queueing their copies.
-        most = _FEWEST_SLOTS if self.fused and self.bucketing == 2 else _SLOTS
-        self.slots = max(_FEWEST_SLOTS, min(most, most * self._slot_limit // longest))
+        self.slots = max(_FEWEST_SLOTS, min(_SLOTS, _SLOTS * self._slot_limit // longest))
+        if self.fused and self.bucketing == 2:  # Smaller slots would double the host's time for queueing their copies.
+            self.slots = _FEWEST_SLOTS
 
     @cached_property
     def buckets_of(self) -> dict[Tensor, list[int]]:

@@ -35,8 +35,9 @@ class CarriedGradients:
     def refusing_to_clear(self) -> Iterator[None]:
         """Around a `training_step`, whose `zero_grad` would miss the sums. One small gradient shows such a call."""
         with _torch.without_function_modes():
-            bare = [weight for weight in self._weights.trainable().values() if weight.grad is None]
-        if not (self._filled and bare):
+            weights = self._weights.trainable().values() if self._filled else ()
+            bare = [weight for weight in weights if weight.grad is None]
+        if not bare:
             yield
             return
         with _torch.without_function_modes(), _torch.unobserved():
