@@ -201,3 +201,11 @@ def test_the_kernels_leaner_update_takes_half_the_slots_and_no_more_copies(candi
     roomy, lean = (type(usual).of(usual.profiled, usual.strategies, bucketing).cost.update() for bucketing in (1, 2))
     assert lean.resident < 0.6 * roomy.resident
     assert lean.host_seconds < 1.2 * roomy.host_seconds
+
+
+@pytest.mark.parametrize("gpu", ["pretend"], indirect=True)
+def test_the_leaner_update_holds_the_backward_pass_up_for_longer(candidate_for, launches, pretend_rates):
+    pretend_rates(asynchronous=True, launch=0.0)
+    usual = candidate_for("half", "offload_optimizer", "step_in_backward", model=flat(256, 16), batch=values(8, 256)[0])
+    roomy, lean = (type(usual).of(usual.profiled, usual.strategies, bucketing).cost for bucketing in (1, 2))
+    assert lean.seconds() > 1.01 * roomy.seconds()

@@ -16,8 +16,9 @@ _POOL_FACTOR = 1.1
 _OVERLAP = 9
 #: The share of a hidden copy's time that the step loses all the same.
 _DRAG = 0.06
-#: The further share that a backward pass loses to an offloaded update beside it, which no trial runs.
-_UPDATE_DRAG = 0.15
+#: The further share that a backward pass loses to an offloaded update beside it, which no trial runs. It is more
+#: with the leanest bucketing, where fewer gradients may wait for their state.
+_UPDATE_DRAG, _LEAN_UPDATE_DRAG = 0.15, 0.3
 #: The CPU's update and the link share the host's memory, so each takes this much longer while the other works.
 _CONTENTION = 0.27
 _BURSTS = 1.2
@@ -207,7 +208,8 @@ class PlanCost(Cost):
             updates = _BURSTS * _contending((streamed + copied) / rates.link, on_cpu)
             tail = last / max(1, update.streamed + update.offloaded_trained + copied)
             total = forward + _together(total, (1 - tail) * updates) + tail * updates
-            total += _UPDATE_DRAG * min(backward, _contending(streamed / rates.link, on_cpu))
+            drag = _LEAN_UPDATE_DRAG if self.bucketing == 2 else _UPDATE_DRAG
+            total += drag * min(backward, _contending(streamed / rates.link, on_cpu))
             total += (forward + backward) * (profiled.job.options.clip_norm is not None)
         else:
             later = max(rates.overlap(times.device + 2 * stalls, times.host), 2 * copied / rates.one_way)
