@@ -19,6 +19,8 @@ from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
 from torch.utils.data import DataLoader, dataloader
 
+from lean_trainer._core.stance import eager
+
 function_modes: Callable[[], list[Any]] = torch.overrides._get_current_function_mode_stack
 without_function_modes = torch._C.DisableTorchFunction
 #: Runs functions past the `__torch_function__` of tensor subclasses.
@@ -27,6 +29,21 @@ as_plain_tensors = torch._C.DisableTorchFunctionSubclass
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 dispatch_modes: Callable[[], list[Any]] = _get_current_dispatch_mode_stack
 attention_kernels = torch.nn.attention._cur_sdpa_kernel_backends
+in_func_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
+
+
+class DispatchMode(TorchDispatchMode):
+    """Compiled code that first runs under a mode would never be compiled again, and with `fullgraph` it would fail."""
+
+    def __enter__(self) -> Any:
+        eager.__enter__()
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        try:
+            super().__exit__(*error)
+        finally:
+            eager.__exit__()
 
 
 def unobserved() -> AbstractContextManager[Any]:
@@ -65,6 +82,12 @@ copy_all = torch._foreach_copy_
 lerp_all = torch._foreach_lerp_
 multiply_all = torch._foreach_mul_
 zero_all = torch._foreach_zero_
+
+
+def refused_operator(error: BaseException) -> str | None:
+    """The name of the higher-order operator, if the error is that one has met a dispatch mode."""
+    found = re.search(r"no rule registered for (?:HigherOrderOperator|HOP) (\w+) and mode", str(error))
+    return found[1] if found else None
 
 
 def is_converting_a_module() -> bool:

@@ -40,7 +40,7 @@ class _Repetition:
 repetition = _Repetition()
 
 
-class RowObserver(_torch.TorchDispatchMode):
+class RowObserver(_torch.DispatchMode):
     """Follows the batch's rows through a pass. It is shown lazy operators on the meta device, at their full shapes."""
 
     def stand_in(self, original: Tensor, other: Tensor) -> None:
@@ -57,7 +57,7 @@ def reads_values(op: Any) -> bool:
     return not (getattr(op, "is_view", False) or name.startswith("new_") or name.endswith("_like"))
 
 
-class BeforeEachOperator(_torch.TorchDispatchMode):
+class BeforeEachOperator(_torch.DispatchMode):
     supports_higher_order_operators = True  # A compiled backward pass replays random draws with one.
 
     def __init__(self, check: Callable[[Any, Any, Any], None]) -> None:
@@ -102,7 +102,7 @@ def written_tensors(op: Any, named: dict[str, Any]) -> list[Tensor]:
     return list(tensors_in([named.get(name) for name in names]))
 
 
-class WriteGuard(_torch.TorchDispatchMode):
+class WriteGuard(_torch.DispatchMode):
     """Copies a watched tensor, or any explicit generator, just before it first changes.
 
     There may be no room for a copy of the weights, and few of them are ever written in a forward pass.
@@ -140,7 +140,7 @@ class WriteGuard(_torch.TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-class IndexGuard(_torch.TorchDispatchMode):
+class IndexGuard(_torch.DispatchMode):
     """Checks indices on the host. A batch split on the wrong axis must raise, not poison the CUDA context."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -109,7 +109,7 @@ def backward_and_update(
             step(index)
 
 
-class _LateReads(_torch.TorchDispatchMode):
+class _LateReads(_torch.DispatchMode):
     """Finds a weight that the backward pass still reads after its gradient is complete."""
 
     supports_higher_order_operators = True  # A compiled backward pass replays random draws with one.

@@ -401,7 +401,7 @@ class _Miniature:
         return recorder
 
 
-class _Recorder(_torch.TorchDispatchMode):
+class _Recorder(_torch.DispatchMode):
     """Follows the allocations of steps on stand-ins of one shape, at their real size."""
 
     def __init__(self, real_shape: Iterable[int]) -> None:

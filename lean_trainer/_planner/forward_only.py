@@ -19,6 +19,7 @@ from lean_trainer._core.errors import BudgetError, DoubleBackward, Unsuitable, U
 from lean_trainer._core.memory import link
 from lean_trainer._core.memory.host import HostIsFull
 from lean_trainer._core.memory.sizes import format_bytes
+from lean_trainer._core.stance import eager
 from lean_trainer._core.trees import Size
 from lean_trainer._optim import placement
 from lean_trainer._planner.candidates import Choice
@@ -167,6 +168,8 @@ class ForwardPlanner:
         job, plan = self._job, self._plan()
         assert plan is not None
         with applied(job, plan.strategies, trial=False, evaluating=True) as setup:
+            if plan.strategies:
+                setup.forward_contexts.append(lambda: eager)
             if self._drops_activations:
                 setup.holders.append(dropper := ActivationDropper())
                 setup.forward_contexts.append(dropper.set)

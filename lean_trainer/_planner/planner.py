@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from lean_trainer._core import trees
+from lean_trainer._core import _torch, trees
 from lean_trainer._core.errors import (
     BudgetError,
     DoubleBackward,
@@ -154,10 +154,11 @@ class Planner:
             except StartOver:
                 continue
             except (RuntimeError, ValueError, TypeError) as error:
-                if "found no compiled frames" in str(error):
-                    raise ValueError(
-                        "The step calls code under torch.compile(fullgraph=True), which torch refuses to run while the "
-                        "planner watches it. Remove that torch.compile: the plan compiles the blocks where that pays."
+                if operator := _torch.refused_operator(error):
+                    raise NotImplementedError(
+                        f"The step calls torch's {operator}, a higher-order operator whose memory the planner cannot "
+                        "see. Use scaled_dot_product_attention in place of flex_attention (attn_implementation='sdpa' "
+                        "in transformers), and Python's `if` and loops in place of the others."
                     ) from error
                 if isinstance(error, BudgetError | NoWayAcrossRanks) or not job.upcast_frozen():
                     raise

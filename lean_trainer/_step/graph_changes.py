@@ -51,7 +51,7 @@ def _settings(op: Any) -> list[int]:
     return [at for at, (name, _) in enumerate(_torch.op_parameters(op)) if name in ("reduction", "dim", "dims")]
 
 
-class _OperatorRecorder(_torch.TorchDispatchMode):
+class _OperatorRecorder(_torch.DispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.used: set[Any] = set()

@@ -18,6 +18,7 @@ from torch import Tensor
 from lean_trainer._core import _torch, trees
 from lean_trainer._core.errors import Unsuitable
 from lean_trainer._core.memory.link import Readback
+from lean_trainer._core.stance import eager
 from lean_trainer._core.state.reachable import ReachableState, leaves_in
 from lean_trainer._core.state.snapshot import Snapshot
 from lean_trainer._core.tensors import HOST, graph_leaves
@@ -132,7 +133,8 @@ class TrainStep:
 
         Pass the `reachable` state if it is up to date. That spares a walk over the model while the device is idle.
         """
-        with self.passes.exchange.update(batches) if self.passes.exchange else nullcontext():
+        # The user's own `torch.compile` would trace the plan's patches, and take other memory than the trials did.
+        with eager, self.passes.exchange.update(batches) if self.passes.exchange else nullcontext():
             return self._run(batches, reachable)
 
     def _run(self, batches: Sequence[Any], reachable: Sequence[ReachableState]) -> StepResult:

@@ -305,6 +305,8 @@ class WeightStream(TorchFunctionMode):
 
     def _copy_of(self, parameter: Tensor) -> Tensor:
         if not self._for_hook:
+            if _torch.in_func_transform():
+                raise self.source.refusal("a transform of torch.func uses it", [self._names[parameter]])
             return _Fetch.apply(parameter, self)
         if parameter not in self.weights.offloaded:
             return parameter

@@ -49,6 +49,8 @@ class OffloadWeights(BuiltInStrategy):
         found = {p: name for p, name in _movable(situation.state).items() if name not in self.resident_names}
         if not (link.is_accelerator(situation.device) and found):
             return [self.with_settings(is_noop=True)]
+        if situation.measured and not situation.measured.profile.trace.hooked:
+            raise Unsuitable(self.name, "the model does not allow hooks on what it saves")
         dtypes = situation.measured.dtypes if situation.measured else {p: p.dtype for p in found}
         sizes = {parameter: parameter.numel() * dtypes[parameter].itemsize for parameter in reversed(found)}
         choices = (spread(sizes, level / _LEVELS) for level in range(1, _LEVELS + 1))

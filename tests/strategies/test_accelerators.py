@@ -507,15 +507,3 @@ def test_a_compiled_block_keeps_its_attention(gpu, quick_compiler):
     result = compare_on(gpu, model, batches, ["compile", "checkpointing"], optimizer=sgd, tolerance=10 * EXACT)
     assert "but not the attention" in str(result.plan) and "from outside" not in str(result.plan)
     assert "compile" in in_force(result)
-
-
-@pytest.mark.skipif(torch.__version__ < "2.13", reason="needs the error that torch 2.13 raises")
-def test_the_users_own_fullgraph_compilation_is_refused_with_the_remedy():
-    halved = torch.compile(lambda x: x / 2, fullgraph=True, backend="eager")
-
-    class Halving(Trainer):
-        def compute_loss(self, batch):
-            return halved(super().compute_loss(batch))
-
-    with pytest.raises(ValueError, match=r"Remove that torch\.compile"):
-        Halving(tower(1)).fit(classes(8))

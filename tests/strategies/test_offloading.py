@@ -401,3 +401,17 @@ def test_the_hosts_last_memory_is_not_locked(pretend_gpu, monkeypatch):
     monkeypatch.setattr(HOST_MEMORY, lambda: (10**9, 10**11))
     with pytest.raises(torch.OutOfMemoryError, match="host has no room"):
         host.pinned_like(torch.empty(1 << 23, device="meta"))
+
+
+def test_weights_under_a_transform_of_torch_func_stay_on_the_gpu(gpu):
+    def mapped(model, batch):
+        return F.cross_entropy(model[2:](torch.vmap(model[:2])(batch[0])), batch[1])
+
+    def penalized(model, batch):
+        return mapped(model, batch) + torch.func.grad(lambda x: x.sin().sum())(batch[0]).mean()
+
+    result = compare_on(gpu, tower(3, 128), classes(8), ["offload_weights"], loss=mapped)
+    (offloading,) = result.plan.strategies
+    assert "1.up.weight" in offloading.resident_names and "2.up.weight" in offloading.streamed_names
+    with pytest.raises(ValueError, match=r"offload_weights.*does not allow hooks"):
+        compare_on(gpu, tower(3, 128), classes(8), ["offload_weights"], loss=penalized)

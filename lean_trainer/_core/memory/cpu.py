@@ -132,7 +132,7 @@ class CpuMeter(Meter):
             )
 
 
-class _Counter(_torch.TorchDispatchMode):
+class _Counter(_torch.DispatchMode):
     supports_higher_order_operators = True  # A compiled backward pass replays random draws with one.
 
     def __init__(self, meter: CpuMeter) -> None:

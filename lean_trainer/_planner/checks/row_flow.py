@@ -172,7 +172,7 @@ def _may_draw(op: Any) -> bool:
     return has_dropout or torch.Tag.nondeterministic_seeded in op.tags
 
 
-class DisableRandomness(_torch.TorchDispatchMode):
+class DisableRandomness(_torch.DispatchMode):
     """Replaces random draws by constants, so that a batch and its microbatches can be compared."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

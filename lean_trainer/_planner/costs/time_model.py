@@ -133,7 +133,7 @@ def _coarse(rate: float, step: float = 1.2) -> float:
     return float(step ** round(math.log(rate, step)))
 
 
-class Stopwatch(_torch.TorchDispatchMode):
+class Stopwatch(_torch.DispatchMode):
     """Times each operator of a trial for each set of shapes: from its second run on, as the first may load a kernel."""
 
     def __init__(self, rates: DeviceRates) -> None:

@@ -49,7 +49,7 @@ class _Handle:
                 record.released = self.tracer.now
 
 
-class Tracer(_torch.TorchDispatchMode):
+class Tracer(_torch.DispatchMode):
     """`keep` gives backward the real saved values, which a pass that differentiates itself computes with."""
 
     _dry: bool

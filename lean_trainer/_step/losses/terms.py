@@ -240,7 +240,7 @@ def _is_python_number(value: Any) -> bool:
         return torch.result_type(value, smaller) is smaller.dtype
 
 
-class Scalars(_torch.TorchDispatchMode):
+class Scalars(_torch.DispatchMode):
     """Keeps each result that is one number, since the graph does not."""
 
     def __init__(self) -> None:

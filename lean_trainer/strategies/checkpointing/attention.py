@@ -12,7 +12,7 @@ from lean_trainer._core.guards import is_repeatable_attention
 from lean_trainer._step.saved_tensors import Holder, hand_over
 
 
-class KeptAttention(_torch.TorchDispatchMode):
+class KeptAttention(_torch.DispatchMode):
     """For one call of a block. Its first run keeps each attention's results, and later runs get them back."""
 
     def __init__(self) -> None:

@@ -19,6 +19,7 @@ from lean_trainer._core.guards import is_repeatable_attention
 from lean_trainer._core.memory import link
 from lean_trainer._core.memory.storages import tensors_in
 from lean_trainer._core.patching import Switch, patched
+from lean_trainer._core.stance import eager
 from lean_trainer._step.setup import StepSetup
 from lean_trainer.strategies.compilation.changing_state import ChangingState, ReadsChangingState
 from lean_trainer.strategies.compilation.graph_runner import NAME, CudaGraphRunner, is_capturable
@@ -204,7 +205,11 @@ class Compiler:
         _running.append((self.graph_runner if replayable else None, self))
         nodes, compilations, self.running = _torch.graph_nodes_made(), len(_compilations), object()
         try:
-            with stream.in_block(module, blamed) if stream else nullcontext(), _torch.unobserved():
+            with (
+                stream.in_block(module, blamed) if stream else nullcontext(),
+                _torch.unobserved(),
+                eager.lifted(),
+            ):
                 return known[key](forward, args, kwargs)
         except (torch.OutOfMemoryError, Unsuitable, GraphChanged):
             raise
