@@ -1,5 +1,6 @@
 """What each process of test_ranks.py runs: `on_ranks.py FOLDER SCENARIO...`."""
 
+import gc
 import os
 import sys
 import time
@@ -25,6 +26,8 @@ if __name__ == "__main__":
     scenarios, failed = vars(data) | vars(other_trainers) | vars(saving) | vars(sharding) | vars(training), False
     for scenario in sys.argv[2:]:
         seed(0)
+        gc.collect()
+        gc.freeze()  # Collections inside the scenario need not walk every imported module again.
         start = time.perf_counter()
         try:
             scenarios[scenario]()
