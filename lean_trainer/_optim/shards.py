@@ -48,6 +48,10 @@ class Shards:
         self._owners: dict[int, Tensor] = {}
         self._numbers: dict[Tensor, int] = {}
         self._written: set[int] = set()
+        #: For each weight that the user's code has changed since the ranks last met: this rank's rows as they were, for
+        #: a rank that is behind, and the whole new value, since such a rank has yet to write its rows.
+        self._rows_before: dict[Tensor, Tensor] = {}
+        self._new_values: dict[Tensor, Tensor] = {}
         self._wanted: tuple[list[Any], Tensor] | None = None
         self._service, self.buffer = ExitStack(), torch.empty(0, dtype=torch.uint8, device=HOST)
         self._parameters: list[tuple[Tensor, torch.Size]] = []
@@ -93,6 +97,7 @@ class Shards:
         self.buffer, self._parameters, self.is_open = self.buffer.new_empty(0, device=HOST), [], False
         for each in (self._placeholders, self._owners, self._numbers):
             each.clear()
+        self.caught_up()
 
     def placeholder(self, parameter: Tensor) -> Tensor:
         """A use of it gives NaN, which a trial notices."""
@@ -133,17 +138,33 @@ class Shards:
         finally:
             self.show(whole=was_whole)
 
-    def note_write(self, parameter: Tensor) -> None:
-        """The user's code has changed a gathered weight."""
+    def note_write(self, parameter: Tensor, whole: Tensor) -> None:
+        """The user's code has changed a gathered weight. Call it before the shard changes."""
         self._written.add(self._numbers[parameter])
+        if self.world.size > 1:
+            self.world.serve_in_background(False)
+            if parameter not in self._rows_before:
+                self._rows_before[parameter] = self.tables[WEIGHTS](parameter, slice(None)).to(HOST, copy=True)
+            self._new_values[parameter] = whole.to(HOST, copy=True)
+            self.world.serve_in_background(bool(self.set_aside) and not self.in_pass.on)
+
+    def caught_up(self) -> None:
+        """Every rank has made the same writes, so the shards alone have the weights' values."""
+        self._rows_before, self._new_values = {}, {}
+
+    def wait_for_readers(self) -> None:
+        """Before all ranks replace their shards, which one that is behind may still want as they are."""
+        if self.shapes:
+            self.world.gather("loading or swapping sharded weights")
+            self.caught_up()
 
     def take_writes(self) -> int:
         """A hash of the weights that have been changed since the last call, for `check_writes`."""
         written, self._written = self._written, set()
         return hash(frozenset(written)) if written else 0
 
-    @staticmethod
-    def check_writes(of_each_rank: Iterable[int]) -> None:
+    def check_writes(self, of_each_rank: Iterable[int]) -> None:
+        self.caught_up()
         if len(set(of_each_rank)) > 1:
             raise RuntimeError(
                 "Only some ranks have written to a sharded weight, and each keeps only its own rows of what it writes. "
@@ -155,6 +176,8 @@ class Shards:
         whole = self._parameters[self._numbers[parameter]][1]
         rows, *rest = shard_shape(whole, self.world.size)
         with _torch.without_function_modes(), torch.inference_mode(False):
+            if table == WEIGHTS and parameter in self._new_values:
+                return self._new_values[parameter].to(device, dtype, copy=True)
             target = torch.empty([rows * self.world.size, *rest], dtype=dtype, device=device)
             self._wanted = [table, self._numbers[parameter], str(dtype).removeprefix("torch.")], target
             try:
@@ -183,6 +206,8 @@ class Shards:
 
     def _rows(self, table: str, parameter: Tensor, whole: torch.Size, rows: slice) -> Tensor:
         """Those of this rank's shard, from a tensor that may be whole."""
+        if table == WEIGHTS and parameter in self._rows_before:
+            return self._rows_before[parameter][rows]
         read = self.tables[table]
         if len(read(parameter, slice(whole[0] - 1, None))) and self.world.size > 1:
             own = self.own_rows(whole)

@@ -34,14 +34,19 @@ def parts(weights: Weights, tensor: Tensor) -> Iterator[Tensor]:
 
 
 def checksum(tensor: Tensor) -> int:
+    """Each word counts by its place, so that it shows values that have only been moved."""
     words = tensor.reshape(-1).view(torch.int16 if tensor.element_size() == 2 else torch.int32)
-    return int(sum(words[rows].sum() for rows in slices(words, words.device)))
+    total = torch.zeros((), dtype=torch.int64, device=words.device)
+    for rows in slices(words, words.device):
+        start, part = rows.start if rows else 0, words[rows]
+        total += torch.arange(start + 1, start + 1 + part.numel(), device=words.device).mul_(part.view(-1)).sum()
+    return int(total)
 
 
 def write_own_rows(weights: Weights, parameter: Tensor, whole: Tensor, checksum_before: int) -> None:
     """Gives a sharded weight this rank's rows of the value that the user's code has had."""
     if checksum(whole) != checksum_before:
-        weights.shards.note_write(parameter)
+        weights.shards.note_write(parameter, whole)
     own = whole[weights.shards.own_rows(whole.shape)]
     stored = weights.stored(parameter)[0][: len(own)]
     if len(own) and not (

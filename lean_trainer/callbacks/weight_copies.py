@@ -67,12 +67,14 @@ class EMA(FitPlugin):
         self._swap(self._engine)
         try:
             yield
-        finally:
             self._swap(self._engine)
+        finally:
+            if self._applied:
+                self._swap(self._engine, after_failure=True)
 
-    def _swap(self, engine: Engine) -> None:
+    def _swap(self, engine: Engine, *, after_failure: bool = False) -> None:
         self._synchronize()
-        engine.weights.load(self._average, swap=True)
+        engine.weights.load(self._average, swap=True, after_failure=after_failure)
         self._applied = not self._applied
 
     def _synchronize(self) -> None:

@@ -105,6 +105,7 @@ class PhaseExecutors:
     def _step(self, phase: Phase, batches: Sequence[Any]) -> StepResult:
         with nullcontext() if phase is None else self._job.in_phase(phase):
             result = self.by_phase[phase].step(batches)
+        self._job.weights.shards.caught_up()
         if not result.skipped:
             self._job.loop.after_update(phase)
         return result

@@ -137,8 +137,11 @@ class WeightAccess:
             for rows in slices(tensor, self._job.device):
                 copy.tensors[name][rows] = values.read(self._job.weights, tensor, rows)
 
-    def load(self, copy: WeightCopy, *, swap: bool = False) -> None:
-        """Gives the model the copy's values. With `swap`, the copy gets the model's."""
+    def load(self, copy: WeightCopy, *, swap: bool = False, after_failure: bool = False) -> None:
+        """Gives the model the copy's values. With `swap`, the copy gets the model's.
+
+        Ranks that have sharded the weights wait for each other, but not `after_failure`, when some may never come.
+        """
         job, session = self._job, self._session
         session.release()
         live = {name: t for name, t in (self.parameters() | changes.buffers_by_name(job)).items() if not t.is_meta}
@@ -146,6 +149,10 @@ class WeightAccess:
             job.state.true_weights.hidden() if session.is_training else session.open(training=False),
             job.meter.watch(enforce=False),
         ):
+            if after_failure:
+                job.weights.shards.caught_up()
+            else:
+                job.weights.shards.wait_for_readers()
             matching = {
                 name: own for name, own in copy.tensors.items() if name in live and live[name].shape == own.shape
             }

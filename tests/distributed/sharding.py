@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import time
 
 import pytest
 import torch
@@ -25,7 +26,7 @@ from support import (
 from torch import nn
 
 from lean_trainer import BudgetError, Engine, Trainer
-from lean_trainer.callbacks import Callback, SaveCheckpoints
+from lean_trainer.callbacks import EMA, Callback, SaveCheckpoints
 
 
 def sharded_weights_need_less_and_are_gathered_for_a_hook():
@@ -101,6 +102,55 @@ def a_loop_of_your_own_writes_to_sharded_weights_and_resumes():
         normalise(reference)
     train(ours, batches[2:], train(copy.deepcopy(start), batches[:2]))
     assert drift(ours, reference, start) < 2e-3
+
+
+def a_rank_that_lags_reads_the_weights_of_its_own_place_in_the_program():
+    def train(lagging, **options):
+        def look(model):
+            time.sleep(0.15 * (lagging == RANK))  # Long enough for another rank's thread to serve this one.
+            seen.append(model[1].up.weight.detach().clone())
+
+        class Writes(Callback):
+            def __init__(self, write):
+                self.write = write
+
+            def on_step_end(self, trainer):
+                look(trainer.model)
+                self.write(trainer.model[1].up.weight.data)
+                list(trainer.predict([batches[0][0]]))  # The write reaches the shard, and is read again.
+
+        class Averages(Callback):
+            def on_step_end(self, trainer):
+                look(trainer.model)
+                with ema.applied():
+                    look(trainer.model)
+                look(trainer.model)
+
+        model, seen, ema = copy.deepcopy(start), [], EMA(0.5)
+        writes = map(Writes, (lambda w: w.div_(w.norm()), lambda w: w.copy_(w.flip(0))))
+        Trainer(model, optimizer=sgd, callbacks=[ema, *writes, Averages()], quiet=True, **options).fit(own(batches))
+        return seen, model.state_dict()
+
+    start, batches = tower(1, 18), classes(8, 2)
+    expected = train(None, strategies=["ddp"], fidelity="exact")
+    torch.testing.assert_close(train(1, strategies=["shard_weights"], fidelity="exact"), expected)
+
+
+def a_failure_beside_the_average_leaves_the_trained_weights():
+    class Fails(Callback):
+        def on_step_end(self, trainer):
+            with ema.applied():
+                if RANK == 0:
+                    raise RuntimeError("a hook fails")
+
+    start, batches, ema = tower(1, 18), classes(8, 1), EMA(0.5)
+    ours, reference = copy.deepcopy(start), copy.deepcopy(start)
+    plain_loop(reference, batches, default_loss, sgd)
+    with pytest.raises(RuntimeError, match="a hook fails"):
+        Trainer(ours, optimizer=sgd, callbacks=[ema, Fails()], strategies=["shard_weights"], quiet=True).fit(
+            own(batches)
+        )
+    assert drift(ours, reference, start) < 1e-4
 
 
 class Irregular(nn.Module):

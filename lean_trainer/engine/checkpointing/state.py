@@ -128,6 +128,7 @@ class EngineState:
         """A loop builds its schedulers after this, and before `restore_optimizer` sets the rates."""
         job, first = self._job, saved.shards[0]
         self._session.release()
+        job.weights.shards.wait_for_readers()
         self.changes.restore(first["model"], saved.weights)
         job.optim.sharded, job.optim.updates, scale = False, first["updates"], first["loss_scale"]
         job.optim.loss_scale = scale and LossScale(scale["value"], scale["good_steps"])
