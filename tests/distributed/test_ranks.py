@@ -98,6 +98,7 @@ def test_on_a_gpu(tmp_path, ranks):
     ]
     scenarios += ["sharded_weights_and_their_copies_are_saved_from_a_hook"]
     scenarios += ["one_rank_may_read_weights_beside_a_barrier_and_may_not_write_them"] * (ranks > 1)
+    scenarios += ["a_rank_that_lags_reads_the_weights_of_its_own_place_in_the_program"] * (ranks > 1)
     launch([torchrun(ranks)], ranks, tmp_path, *scenarios, "each_way_takes_less_of_a_gpu", gpu=True)
 
 
