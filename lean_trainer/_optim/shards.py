@@ -18,6 +18,8 @@ from lean_trainer._core.world import World
 
 #: Gives some rows of a parameter's value, or of another tensor of its shape.
 Reader = Callable[[Tensor, slice], Tensor]
+#: A table's name, and a parameter.
+_Entry = tuple[str, Tensor]
 #: The table of the weights themselves.
 WEIGHTS = "weights"
 #: The buffer that a whole tensor is gathered through.
@@ -48,10 +50,12 @@ class Shards:
         self._owners: dict[int, Tensor] = {}
         self._numbers: dict[Tensor, int] = {}
         self._written: set[int] = set()
-        #: For each weight that the user's code has changed since the ranks last met: this rank's rows as they were, for
+        #: For each value that the user's code has changed since the ranks last met: this rank's rows as they were, for
         #: a rank that is behind, and the whole new value, since such a rank has yet to write its rows.
-        self._rows_before: dict[Tensor, Tensor] = {}
-        self._new_values: dict[Tensor, Tensor] = {}
+        self._rows_before: dict[_Entry, Tensor] = {}
+        self._new_values: dict[_Entry, Tensor] = {}
+        #: Where this rank has swapped two tables' rows, the table that those now in each belong to. Requests name that.
+        self._homes: dict[_Entry, str] = {}
         self._wanted: tuple[list[Any], Tensor] | None = None
         self._service, self.buffer = ExitStack(), torch.empty(0, dtype=torch.uint8, device=HOST)
         self._parameters: list[tuple[Tensor, torch.Size]] = []
@@ -95,7 +99,7 @@ class Shards:
     def close(self) -> None:
         self._service.close()
         self.buffer, self._parameters, self.is_open = self.buffer.new_empty(0, device=HOST), [], False
-        for each in (self._placeholders, self._owners, self._numbers):
+        for each in (self._placeholders, self._owners, self._numbers, self._homes):
             each.clear()
         self.caught_up()
 
@@ -138,14 +142,22 @@ class Shards:
         finally:
             self.show(whole=was_whole)
 
-    def note_write(self, parameter: Tensor, whole: Tensor) -> None:
-        """The user's code has changed a gathered weight. Call it before the shard changes."""
+    def _home_of(self, table: str, parameter: Tensor) -> _Entry:
+        return self._homes.get((table, parameter), table), parameter
+
+    def note_swap(self, parameter: Tensor, table: str) -> None:
+        """The weight's rows have changed places with those in that table. Other ranks need not have done the same."""
+        (ours, _), (theirs, _) = self._home_of(WEIGHTS, parameter), self._home_of(table, parameter)
+        self._homes[WEIGHTS, parameter], self._homes[table, parameter] = theirs, ours
+
+    def note_write(self, parameter: Tensor, whole: Tensor, table: str = WEIGHTS) -> None:
+        """The user's code has given a whole new value. Call it before the shard changes."""
         self._written.add(self._numbers[parameter])
         if self.world.size > 1:
             self.world.serve_in_background(False)
-            if parameter not in self._rows_before:
-                self._rows_before[parameter] = self.tables[WEIGHTS](parameter, slice(None)).to(HOST, copy=True)
-            self._new_values[parameter] = whole.to(HOST, copy=True)
+            if (entry := self._home_of(table, parameter)) not in self._rows_before:
+                self._rows_before[entry] = self.tables[table](parameter, slice(None)).to(HOST, copy=True)
+            self._new_values[entry] = whole.to(HOST, copy=True)
             self.world.serve_in_background(bool(self.set_aside) and not self.in_pass.on)
 
     def caught_up(self) -> None:
@@ -155,7 +167,7 @@ class Shards:
     def wait_for_readers(self) -> None:
         """Before all ranks replace their shards, which one that is behind may still want as they are."""
         if self.shapes:
-            self.world.gather("loading or swapping sharded weights")
+            self.world.gather("loading sharded weights")
             self.caught_up()
 
     def take_writes(self) -> int:
@@ -176,10 +188,10 @@ class Shards:
         whole = self._parameters[self._numbers[parameter]][1]
         rows, *rest = shard_shape(whole, self.world.size)
         with _torch.without_function_modes(), torch.inference_mode(False):
-            if table == WEIGHTS and parameter in self._new_values:
-                return self._new_values[parameter].to(device, dtype, copy=True)
+            if (entry := self._home_of(table, parameter)) in self._new_values:
+                return self._new_values[entry].to(device, dtype, copy=True)
             target = torch.empty([rows * self.world.size, *rest], dtype=dtype, device=device)
-            self._wanted = [table, self._numbers[parameter], str(dtype).removeprefix("torch.")], target
+            self._wanted = [entry[0], self._numbers[parameter], str(dtype).removeprefix("torch.")], target
             try:
                 self._request(self._wanted[0])
             finally:
@@ -204,11 +216,11 @@ class Shards:
                     if target is not None:
                         target[:, start : start + count] = parts
 
-    def _rows(self, table: str, parameter: Tensor, whole: torch.Size, rows: slice) -> Tensor:
+    def _rows(self, home: str, parameter: Tensor, whole: torch.Size, rows: slice) -> Tensor:
         """Those of this rank's shard, from a tensor that may be whole."""
-        if table == WEIGHTS and parameter in self._rows_before:
-            return self._rows_before[parameter][rows]
-        read = self.tables[table]
+        if (entry := (home, parameter)) in self._rows_before:
+            return self._rows_before[entry][rows]
+        read = next(read for table, read in list(self.tables.items()) if self._home_of(table, parameter) == entry)
         if len(read(parameter, slice(whole[0] - 1, None))) and self.world.size > 1:
             own = self.own_rows(whole)
             rows = slice(own.start + rows.start, min(own.stop, own.start + rows.stop))

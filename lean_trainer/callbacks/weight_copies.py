@@ -48,13 +48,23 @@ class EMA(FitPlugin):
         return dict(self._average.tensors)
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        self.adopt_state({name: t.detach().to("cpu", full_dtype(t.dtype), copy=True) for name, t in state.items()})
+        state = {name: t.detach().to("cpu", full_dtype(t.dtype), copy=True) for name, t in state.items()}
+        if self._engine is None:
+            self.adopt_state(state)
+        else:
+            self._let_go()
+            self._engine.weights.replace(self._average, state)
 
     def adopt_state(self, state: Mapping[str, Tensor]) -> None:
+        self._let_go()
+        self._average.tensors = dict(state)
+
+    def _let_go(self) -> None:
+        """Before the average is replaced."""
         if self._applied:
             raise RuntimeError("An average cannot be loaded while it is applied. Do it outside EMA.applied().")
         self._synchronize()
-        self._average.tensors, self._live = dict(state), {}
+        self._live = {}
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -67,14 +77,12 @@ class EMA(FitPlugin):
         self._swap(self._engine)
         try:
             yield
-            self._swap(self._engine)
         finally:
-            if self._applied:
-                self._swap(self._engine, after_failure=True)
+            self._swap(self._engine)
 
-    def _swap(self, engine: Engine, *, after_failure: bool = False) -> None:
+    def _swap(self, engine: Engine) -> None:
         self._synchronize()
-        engine.weights.load(self._average, swap=True, after_failure=after_failure)
+        engine.weights.load(self._average, swap=True)
         self._applied = not self._applied
 
     def _synchronize(self) -> None:

@@ -90,6 +90,8 @@ class WeightAccess:
         return self._changes.moved() | changes.small_buffers(self._job)
 
     def value(self, tensor: Tensor) -> Tensor:
+        if tensor in self._job.weights.shards.set_aside:  # A hook may have gathered it, and written to it.
+            return tensor.detach().to(HOST, full_dtype(tensor.dtype), copy=True)
         if tensor in self._job.weights.shards.shapes:
             return self._job.weights.shards.fetch(tensor, full_dtype(tensor.dtype), HOST)
         return values.read(self._job.weights, tensor, None, HOST)[0].clone()
@@ -106,16 +108,28 @@ class WeightAccess:
             total += _full_bytes({name: tensor for name, tensor in self.trainable().items() if name not in there})
         return total
 
+    def _register(self, copy: WeightCopy) -> None:
+        """From now on it is sharded as the weights are, and other ranks may ask for its rows."""
+        self._copies += [] if copy in self._copies else [copy]
+        names = {parameter: name for name, parameter in self.parameters().items()}
+        self._job.weights.shards.tables[self._table_of(copy)] = lambda p, rows: copy.tensors[names[p]][rows]
+        self._follow_sharding()
+
+    def replace(self, copy: WeightCopy, tensors: Named) -> None:
+        """Gives the copy these whole tensors."""
+        shards, live = self._job.weights.shards, self.parameters()
+        for name in tensors.keys() & copy.tensors.keys() if copy in self._copies else ():
+            if name in live and tensors[name].shape == shards.shapes.get(live[name]):
+                shards.note_write(live[name], tensors[name], self._table_of(copy))
+        copy.tensors = dict(tensors)
+        if shards.shapes:
+            self._register(copy)
+
     def allocate(self, copy: WeightCopy, live: Named) -> None:
         """Puts the copies in their place, and starts those that are missing from the present values."""
         device, own, on_device = self._job.device, copy.tensors, self._is_on_device(copy, live)
         self._job.runtime.copies[copy] = lambda: copy.tensors.values()
-        self._copies += [] if copy in self._copies else [copy]
-        names = {parameter: name for name, parameter in self.parameters().items()}
-        self._job.weights.shards.tables[self._table_of(copy)] = lambda parameter, rows: copy.tensors[names[parameter]][
-            rows
-        ]
-        self._follow_sharding()
+        self._register(copy)
         self._check_whole(copy)
         new = {name: t for name, t in live.items() if name not in own or own[name].shape != t.shape}
         if not on_device and _full_bytes(new) > (free := host_memory()[0]):
@@ -137,22 +151,19 @@ class WeightAccess:
             for rows in slices(tensor, self._job.device):
                 copy.tensors[name][rows] = values.read(self._job.weights, tensor, rows)
 
-    def load(self, copy: WeightCopy, *, swap: bool = False, after_failure: bool = False) -> None:
-        """Gives the model the copy's values. With `swap`, the copy gets the model's.
-
-        Ranks that have sharded the weights wait for each other, but not `after_failure`, when some may never come.
-        """
-        job, session = self._job, self._session
+    def load(self, copy: WeightCopy, *, swap: bool = False) -> None:
+        """Gives the model the copy's values. With `swap`, the copy gets the model's."""
+        job, session, shards = self._job, self._session, self._job.weights.shards
         session.release()
         live = {name: t for name, t in (self.parameters() | changes.buffers_by_name(job)).items() if not t.is_meta}
         with (
             job.state.true_weights.hidden() if session.is_training else session.open(training=False),
             job.meter.watch(enforce=False),
         ):
-            if after_failure:
-                job.weights.shards.caught_up()
-            else:
-                job.weights.shards.wait_for_readers()
+            if shards.shapes:
+                self._register(copy)
+            if not swap:
+                shards.wait_for_readers()
             matching = {
                 name: own for name, own in copy.tensors.items() if name in live and live[name].shape == own.shape
             }
@@ -162,6 +173,8 @@ class WeightAccess:
                     values.write(job.weights, live[name], rows, own[rows])
                     if before is not None:
                         own[rows] = before
+                if swap and live[name] in shards.shapes:
+                    shards.note_swap(live[name], self._table_of(copy))
 
     def lerp(self, copy: WeightCopy, live: Named, share: float) -> None:
         """Moves each copy that share of the way to the present value. It does not wait for a GPU."""

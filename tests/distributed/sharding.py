@@ -3,6 +3,7 @@
 import copy
 import functools
 import time
+from contextlib import suppress
 
 import pytest
 import torch
@@ -122,9 +123,19 @@ def a_rank_that_lags_reads_the_weights_of_its_own_place_in_the_program():
         class Averages(Callback):
             def on_step_end(self, trainer):
                 look(trainer.model)
-                with ema.applied():
+                with suppress(KeyError), ema.applied():
                     look(trainer.model)
+                    trainer.model[1].up.weight.data.mul_(2)
+                    seen.append(copy.deepcopy(ema.state_dict()))
+                    if RANK == 0:
+                        raise KeyError
                 look(trainer.model)
+                ema.load_state_dict({name: value / 2 for name, value in ema.state_dict().items()})
+                dist.barrier()
+                if RANK == 0:
+                    with ema.applied():
+                        look(trainer.model)
+                dist.barrier()
 
         model, seen, ema = copy.deepcopy(start), [], EMA(0.5)
         writes = map(Writes, (lambda w: w.div_(w.norm()), lambda w: w.copy_(w.flip(0))))
@@ -146,10 +157,9 @@ def a_failure_beside_the_average_leaves_the_trained_weights():
     start, batches, ema = tower(1, 18), classes(8, 1), EMA(0.5)
     ours, reference = copy.deepcopy(start), copy.deepcopy(start)
     plain_loop(reference, batches, default_loss, sgd)
+    trainer = Trainer(ours, optimizer=sgd, callbacks=[ema, Fails()], strategies=["shard_weights"], fidelity="exact")
     with pytest.raises(RuntimeError, match="a hook fails"):
-        Trainer(ours, optimizer=sgd, callbacks=[ema, Fails()], strategies=["shard_weights"], quiet=True).fit(
-            own(batches)
-        )
+        trainer.fit(own(batches))
     assert drift(ours, reference, start) < 1e-4
 
 
