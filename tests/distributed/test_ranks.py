@@ -29,8 +29,8 @@ pytestmark = pytest.mark.slow
             "a_sharded_optimizer_serves_another_trainer", "a_long_batch_gets_a_sharded_plan_that_stays",
             "a_checkpoint_of_version_1_goes_on", "one_rank_may_read_weights_beside_a_barrier_and_may_not_write_them",
             "a_weight_whose_gradient_the_loss_clears_stays_whole",
-                "a_rank_that_lags_reads_the_weights_of_its_own_place_in_the_program",
-                "a_failure_beside_the_average_leaves_the_trained_weights",
+            "a_rank_that_lags_reads_the_weights_of_its_own_place_in_the_program",
+            "a_failure_beside_the_average_leaves_the_trained_weights",
         ),
         ("a_data_loader_is_dealt", "each_sample_counts_once", "a_metric_that_cannot_be_joined_is_refused"),
     ],
@@ -99,6 +99,7 @@ def test_on_a_gpu(tmp_path, ranks):
     scenarios += ["sharded_weights_and_their_copies_are_saved_from_a_hook"]
     scenarios += ["one_rank_may_read_weights_beside_a_barrier_and_may_not_write_them"] * (ranks > 1)
     scenarios += ["a_rank_that_lags_reads_the_weights_of_its_own_place_in_the_program"] * (ranks > 1)
+    scenarios += ["a_failure_beside_the_average_leaves_the_trained_weights"] * (ranks > 1)
     launch([torchrun(ranks)], ranks, tmp_path, *scenarios, "each_way_takes_less_of_a_gpu", gpu=True)
 
 
