@@ -28,6 +28,7 @@ from lean_trainer.integrations._hosted import (
     without_own_checkpointing,
 )
 from lean_trainer.integrations.lightning._carried import CarriedGradients
+from lean_trainer.integrations.lightning._gradient_reads import GradientReads
 
 #: The hooks that Lightning calls between a batch's forward pass and its update.
 _BEFORE_UPDATE = (
@@ -97,6 +98,7 @@ class Updates:
         self._hidden: dict[Tensor, Tensor] = {}
         self._has_gradients = False
         self._marked: Tensor | None = None
+        self._reads = GradientReads()
         scheduled = any(isinstance(each, pl.callbacks.GradientAccumulationScheduler) for each in _callbacks(module))
         # The batches of an update can wait for its last only if nothing in between could tell.
         could_tell = exact or trainer.val_check_interval != 1.0 or self._overrides(_BETWEEN_BATCHES)
@@ -202,7 +204,7 @@ class Updates:
             batch.has_run = True
         inputs = [{"data": each.data, "index": each.index} for each in batches]
         if inputs and not self._skips_backward():
-            with suppress(_NoLoss), without_own_checkpointing(self._parts):
+            with self._reads.refused(), suppress(_NoLoss), without_own_checkpointing(self._parts):
                 hosted.step(self._loss if len(inputs) > 1 else self._loss_or_raise, inputs)
                 return
         for each in inputs:  # The engine has taken the pass back, and what it does to the module must stay.
@@ -226,7 +228,8 @@ class Updates:
             once(self._record_log, index, args, kwargs)
 
         guard = self._carried.refusing_to_clear() if self._carried else nullcontext()
-        with overridden(module, log=log), self._precision(), guard:
+        watch = self._reads if self._hosted.loop.profiling.on else nullcontext()
+        with overridden(module, log=log), self._precision(), guard, watch:
             output = module.training_step(batch["data"], *[index] * self._takes_index)
         once(self._record_output, index, output)
         loss = output.get("loss") if isinstance(output, Mapping) else output
