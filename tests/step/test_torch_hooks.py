@@ -8,6 +8,7 @@ import torch.nn.functional as F
 import transformers
 from stateful import regression
 from support import (
+    classes,
     compare,
     compare_on,
     default_loss,
@@ -313,3 +314,15 @@ def test_trials_undo_what_an_activations_hook_writes_to_a_weight():
 
     model = nn.Sequential(nn.Linear(16, 16), Shrinking(16, 16), nn.Linear(16, 16))
     assert compare(model, values(4, 16)).result.plan.fidelity == "exact"
+
+
+@pytest.mark.parametrize("strategies", [[], ["checkpointing"], ["step_in_backward"]])
+def test_a_loss_may_read_the_gradient_of_its_own_backward_pass(gpu, strategies):
+    def adversarial(model, batch):
+        first = model[0]
+        F.cross_entropy(model(batch[0]), batch[1]).backward()
+        shift = 0.5 * first.weight.grad / first.weight.grad.norm()
+        model.zero_grad()
+        return F.cross_entropy(model[1:](F.linear(batch[0], first.weight + shift, first.bias)), batch[1])
+
+    compare_on(gpu, tower(3), classes(32, 3), strategies, loss=adversarial, optimizer=sgd, fidelity="exact")

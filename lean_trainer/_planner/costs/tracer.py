@@ -278,6 +278,8 @@ class Tracer(_torch.DispatchMode):
 
     def _arrive(self, parameter: Tensor) -> None:
         self.trace.arrivals[parameter] = self._tick()
+        if self.now < self.trace.backward_start:  # The loss has called `backward` itself, and may read this.
+            return
         for index in self._indices(parameter.grad):
             self.trace.allocations[index].gradient = True
         parameter.grad = None
