@@ -153,30 +153,3 @@ def test_what_cannot_work_is_refused_by_name():
     same_training(Reading())
     with pytest.raises(NotImplementedError, match=r"on_after_backward.*on_before_optimizer_step"):
         trainer_with(BudgetStrategy(), accumulate_grad_batches=2).fit(Reading(), loader())
-
-
-class Penalised(Module):
-    def training_step(self, batch, index):
-        norms = [p.grad.norm() for p in self.parameters() if p.grad is not None]
-        return super().training_step(batch, index)["loss"] * (1 + sum(norms))
-
-
-@pytest.mark.parametrize(("options", "accumulate"), [({}, 1), ({"fidelity": "exact"}, 2), (IN_FP32, 2)])
-def test_a_training_step_that_reads_earlier_gradients_is_refused(options, accumulate):
-    trainer = trainer_with(BudgetStrategy(**options), accumulate_grad_batches=accumulate)
-    with pytest.raises(NotImplementedError, match=r"earlier batch.*on_before_optimizer_step"):
-        trainer.fit(Penalised(), loader())
-    assert trainer.global_step == 0
-
-
-@pytest.mark.parametrize("strategy", ["offload_weights", "checkpointing", "tiling"])
-def test_clearing_gradients_or_converting_a_module_is_no_read_of_them(gpu, strategy):
-    class Tidy(Penalised):
-        def training_step(self, batch, index):
-            self.net.float()
-            self.net[0].zero_grad()
-            for parameter in self.net[1:].parameters():
-                parameter.grad = None
-            return super().training_step(batch, index)
-
-    same_training(Tidy(), options={"strategies": [strategy]})

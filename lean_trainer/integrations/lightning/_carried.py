@@ -51,8 +51,8 @@ class CarriedGradients:
                 cleared, weight.grad = weight.grad is not marker or _torch.version(marker) != version, None
         if cleared:
             raise NotImplementedError(
-                "training_step clears the gradients while batches accumulate, which would drop the earlier ones'. "
-                "Remove that zero_grad(): Lightning calls it after each update."
+                "training_step clears the gradients while batches accumulate one by one, or adds to them. Remove its "
+                "zero_grad(), which Lightning calls for each update, or use torch.autograd.grad in place of backward()."
             )
 
     def keep(self) -> None:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from typing import Any
 
 import lightning.pytorch as pl
@@ -41,6 +41,7 @@ class BudgetStrategy(OneOrMoreDevices):
         self._hosted_engine: HostedEngine | None = None
         self._updates: Updates | None = None
         self._attributes: dict[str, Any] = {}
+        self._watching = ExitStack()
 
     @property
     def _module(self) -> pl.LightningModule:
@@ -83,10 +84,12 @@ class BudgetStrategy(OneOrMoreDevices):
             self._module.to(self.root_device)
 
     def on_exception(self, exception: BaseException) -> None:
+        self._watching.close()
         if self._hosted_engine:
             self._hosted_engine.close(exception)
 
     def teardown(self) -> None:
+        self._watching.close()
         if self._hosted_engine:
             self._hosted_engine.close()
         super().teardown()
@@ -99,6 +102,8 @@ class BudgetStrategy(OneOrMoreDevices):
         if self._updates is None or self._updates.optimizer is not self.optimizers[0]:
             context = functools.partial(self._in_precision, self.precision_plugin.train_step_context)
             self._updates = Updates(self._hosted, self._module, context, exact=self._settings.fidelity == "exact")
+            self._watching.close()
+            self._watching.enter_context(self._updates.watching_hooks())
         self._updates.begin_batch(batch, batch_idx)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:

@@ -5,8 +5,8 @@ all of it in one call. So the closure runs afterwards on what that call has reco
 the gradients it runs inside that call, just before the update.
 """
 
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +18,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import Tensor
 
+from lean_trainer._core import _torch
 from lean_trainer._core.optimizers import parameters_of
 from lean_trainer.integrations._hosted import (
     HostedEngine,
@@ -28,7 +29,7 @@ from lean_trainer.integrations._hosted import (
     without_own_checkpointing,
 )
 from lean_trainer.integrations.lightning._carried import CarriedGradients
-from lean_trainer.integrations.lightning._gradient_reads import GradientReads
+from lean_trainer.integrations.lightning._earlier_gradients import HOOKS, EarlierGradients, watching_hooks
 
 #: The hooks that Lightning calls between a batch's forward pass and its update.
 _BEFORE_UPDATE = (
@@ -98,7 +99,6 @@ class Updates:
         self._hidden: dict[Tensor, Tensor] = {}
         self._has_gradients = False
         self._marked: Tensor | None = None
-        self._reads = GradientReads()
         scheduled = any(isinstance(each, pl.callbacks.GradientAccumulationScheduler) for each in _callbacks(module))
         # The batches of an update can wait for its last only if nothing in between could tell.
         could_tell = exact or trainer.val_check_interval != 1.0 or self._overrides(_BETWEEN_BATCHES)
@@ -129,6 +129,9 @@ class Updates:
             if not (isinstance(owner, _BYSTANDERS) and type(owner).__module__.startswith("lightning."))
             for hook in hooks
         )
+
+    def watching_hooks(self) -> AbstractContextManager[None]:
+        return watching_hooks(self._module.trainer) if self._overrides(HOOKS) else nullcontext()
 
     def begin_batch(self, data: Any, index: int) -> None:
         if index % self._module.trainer.accumulate_grad_batches == 0:  # Lightning zeroes the gradients here.
@@ -204,7 +207,7 @@ class Updates:
             batch.has_run = True
         inputs = [{"data": each.data, "index": each.index} for each in batches]
         if inputs and not self._skips_backward():
-            with self._reads.refused(), suppress(_NoLoss), without_own_checkpointing(self._parts):
+            with suppress(_NoLoss), without_own_checkpointing(self._parts):
                 hosted.step(self._loss if len(inputs) > 1 else self._loss_or_raise, inputs)
                 return
         for each in inputs:  # The engine has taken the pass back, and what it does to the module must stay.
@@ -228,8 +231,11 @@ class Updates:
             once(self._record_log, index, args, kwargs)
 
         guard = self._carried.refusing_to_clear() if self._carried else nullcontext()
-        watch = self._reads if self._hosted.loop.profiling.on else nullcontext()
-        with overridden(module, log=log), self._precision(), guard, watch:
+        # Only in the planner's profiles, since a function mode in every pass would rule out `compile`.
+        watch = EarlierGradients(self.optimizer) if self._hosted.loop.profiling.on else nullcontext()
+        is_first = index % module.trainer.accumulate_grad_batches == 0
+        zeroing = _dropping_new_gradients(self.optimizer) if is_first else nullcontext()
+        with zeroing, overridden(module, log=log), self._precision(), guard, watch:
             output = module.training_step(batch["data"], *[index] * self._takes_index)
         once(self._record_output, index, output)
         loss = output.get("loss") if isinstance(output, Mapping) else output
@@ -280,6 +286,17 @@ class Updates:
         with overridden(self.optimizer, step=lambda closure: closure()):
             plugin = self._module.trainer.precision_plugin
             Precision.optimizer_step(plugin, self.optimizer, self._module, with_gradients)
+
+
+@contextmanager
+def _dropping_new_gradients(optimizer: torch.optim.Optimizer) -> Iterator[None]:
+    """Lightning's `zero_grad` comes after an update's first `training_step`, which may call `backward` itself."""
+    with _torch.without_function_modes():
+        bare = [parameter for parameter in parameters_of(optimizer) if parameter.grad is None]
+    yield
+    with _torch.without_function_modes():
+        for parameter in bare:
+            parameter.grad = None
 
 
 def _callbacks(module: pl.LightningModule) -> list[pl.Callback]:

@@ -1,0 +1,112 @@
+"""Code that looks at `.grad` where Lightning has an earlier batch's, or that calls `backward` itself."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+L = pytest.importorskip("lightning")
+
+from lightning_jobs import Module, loader, same_training, trainer_with  # noqa: E402
+from support import assert_same_bits  # noqa: E402
+
+from lean_trainer.integrations.lightning import BudgetStrategy  # noqa: E402
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:lightning", "ignore::FutureWarning")
+IN_FP32 = {"fidelity": "standard", "exclude": ["half", "autocast"]}
+HOOKS = ["on_train_batch_start", "on_train_batch_end", "on_before_zero_grad"]
+
+
+def norm_of(module):
+    return sum(p.grad.norm() for p in module.parameters() if p.grad is not None)
+
+
+def clear_in_every_way(module):
+    module.net.float()
+    module.net[0].zero_grad(set_to_none=False)
+    for parameter in module.net[1].parameters():
+        if parameter.grad is not None:
+            parameter.grad.data.zero_()
+    for parameter in module.net[2:].parameters():
+        if parameter.grad is not None:
+            parameter.grad = None
+    assert norm_of(module.net[2:]) == 0
+    module.optimizers().zero_grad(set_to_none=False)
+
+
+@pytest.mark.parametrize(("options", "accumulate"), [({}, 1), ({"fidelity": "exact"}, 2), (IN_FP32, 2)])
+def test_a_training_step_that_uses_earlier_gradients_is_refused_before_any_update(options, accumulate):
+    class Penalised(Module):
+        def training_step(self, batch, index):
+            return super().training_step(batch, index)["loss"] * (1 + norm_of(self))
+
+    module = Penalised()
+    before = copy.deepcopy(module)
+    with pytest.raises(NotImplementedError, match=r"training_step.*on_before_optimizer_step"):
+        trainer_with(BudgetStrategy(**options), accumulate_grad_batches=accumulate).fit(module, loader())
+    assert_same_bits(module.cpu(), before)
+
+
+@pytest.mark.parametrize("hook", HOOKS)
+@pytest.mark.parametrize("in_callback", [False, True])
+def test_so_is_a_hook(hook, in_callback):
+    if in_callback:
+        reader = type("Reader", (L.Callback,), {hook: lambda self, trainer, module, *args: norm_of(module)})
+        module, callbacks = Module(), [reader()]
+    else:
+        module, callbacks = type("Reader", (Module,), {hook: lambda self, *args: float(norm_of(self))})(), []
+    trainer = trainer_with(BudgetStrategy(), callbacks=callbacks)
+    with pytest.raises(NotImplementedError, match=rf"{hook}.*on_before_optimizer_step"):
+        trainer.fit(module, loader())
+    assert "profile" not in vars(trainer.profiler)
+
+
+@pytest.mark.parametrize("strategy", ["offload_weights", "checkpointing", "tiling"])
+def test_clearing_them_or_converting_a_module_is_no_use_of_them(gpu, strategy, tmp_path):
+    class Tidy(Module):
+        def training_step(self, batch, index):
+            clear_in_every_way(self)
+            return super().training_step(batch, index)
+
+        def on_train_batch_end(self, *args):
+            self.trainer.save_checkpoint(tmp_path / "last.ckpt")
+            clear_in_every_way(self)
+
+    same_training(Tidy(), options={"strategies": [strategy]})
+
+
+def test_weights_that_the_optimizer_does_not_train_have_no_earlier_gradient():
+    class Perturbing(Module):
+        def training_step(self, batch, index):
+            shift = torch.nn.ParameterList([torch.zeros_like(batch[0])])
+            return super().training_step((batch[0] + shift[0] + norm_of(shift), batch[1]), index)
+
+    same_training(Perturbing())
+
+
+@pytest.mark.parametrize(("options", "accumulate"), [({}, 1), (IN_FP32, 2)])
+def test_the_gradients_of_a_backward_in_training_step_are_zeroed_where_lightning_does(options, accumulate):
+    class Adversarial(Module):
+        def training_step(self, batch, index):
+            inputs = batch[0].clone().requires_grad_()
+            F.cross_entropy(self.net(inputs), batch[1]).backward()
+            return super().training_step((batch[0] + 0.1 * inputs.grad.tanh(), batch[1]), index)
+
+    same_training(Adversarial(), options=options, accumulate_grad_batches=accumulate)
+
+
+def test_the_gradient_of_such_a_backward_may_be_read_once_the_earlier_one_is_cleared():
+    class Sharp(Module):
+        clears = True
+
+        def training_step(self, batch, index):
+            if self.clears:
+                self.zero_grad(set_to_none=False)
+            F.cross_entropy(self.net(batch[0]), batch[1]).backward()
+            return super().training_step(batch, index)["loss"] / self.net[0].weight.grad.norm().add(1)
+
+    same_training(module := Sharp())
+    module.clears = False
+    with pytest.raises(NotImplementedError, match=r"call zero_grad\(\) before"):
+        trainer_with(BudgetStrategy()).fit(module, loader())
