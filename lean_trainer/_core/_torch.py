@@ -23,7 +23,6 @@ from lean_trainer._core.stance import eager
 
 function_modes: Callable[[], list[Any]] = torch.overrides._get_current_function_mode_stack
 without_function_modes = torch._C.DisableTorchFunction
-zero_all = torch._foreach_zero_
 #: Runs functions past the `__torch_function__` of tensor subclasses.
 as_plain_tensors = torch._C.DisableTorchFunctionSubclass
 #: As a subclass's `__torch_function__`, it leaves the subclass only its `__torch_dispatch__`.
