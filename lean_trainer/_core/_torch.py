@@ -10,6 +10,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from operator import attrgetter, methodcaller
+from types import FrameType
 from typing import Any
 
 import torch
@@ -88,6 +89,11 @@ def refused_operator(error: BaseException) -> str | None:
     """The name of the higher-order operator, if the error is that one has met a dispatch mode."""
     found = re.search(r"no rule registered for (?:HigherOrderOperator|HOP) (\w+) and mode", str(error))
     return found[1] if found else None
+
+
+def describes_an_input(frame: FrameType) -> bool:
+    """Whether it is the compiler's look at an input's gradient, which it takes even if the code has no use for it."""
+    return frame.f_code.co_name in ("safe_grad", "safe_has_grad") and is_compiling()
 
 
 def is_converting_a_module() -> bool:

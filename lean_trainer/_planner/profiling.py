@@ -159,8 +159,7 @@ def _trace(job: Job, setup: StepSetup, batch: Any, rows: int, *, dry: bool) -> t
     given = {trees.name_of(path): tensor for path, tensor in trees.tensors(batch)}
 
     def loss(tracer: Tracer) -> Tensor:
-        with job.loop.around_profile():
-            value = forward(batch).value
+        value = forward(batch).value
         with tracer.hidden.set():  # The read would count as the model's own.
             losses.append(value.item())
         return value

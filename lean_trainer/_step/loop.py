@@ -63,10 +63,6 @@ class Loop:
     def around_trial(self) -> AbstractContextManager[Any]:
         return nullcontext()
 
-    def around_profile(self) -> AbstractContextManager[Any]:
-        """Around a forward pass whose operators the planner records. It is neither compiled nor timed."""
-        return nullcontext()
-
     def around_sample(self, batch: Any) -> AbstractContextManager[Any]:
         """Around planning or an evaluation that starts from this batch."""
         return nullcontext()

@@ -14,7 +14,6 @@ from torch.overrides import TorchFunctionMode
 
 from lean_trainer._core.memory.sizes import parse_budget
 from lean_trainer._core.optimizers import parameters_of
-from lean_trainer._core.patching import Switch
 from lean_trainer._core.tensors import HOST, SIXTEEN_BITS
 from lean_trainer._core.trees import map_leaves
 from lean_trainer.engine import Engine, HandWrittenLoop, StepOptions, StepResult, Strategy, WeightCopy
@@ -57,10 +56,6 @@ class _HostLoop(HandWrittenLoop):
         self.options, self.attributes, self._apart = StepOptions(hosted=True), attributes, list(apart)
         #: The walk over a step's state reaches it, so only the passes that count leave anything here.
         self.postponed: list[Callable[[], object]] = []
-        self.profiling = Switch()
-
-    def around_profile(self) -> AbstractContextManager[Any]:
-        return self.profiling.set()
 
     def entry_points(self) -> dict[str, Any]:
         return {**super().entry_points(), "trainer": self.attributes, "the log": self.postponed}

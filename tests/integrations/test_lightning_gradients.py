@@ -9,7 +9,7 @@ import torch.nn.functional as F
 L = pytest.importorskip("lightning")
 
 from lightning_jobs import Module, loader, same_training, trainer_with  # noqa: E402
-from support import assert_same_bits  # noqa: E402
+from support import assert_same_bits, drift, tower  # noqa: E402
 
 from lean_trainer.integrations.lightning import BudgetStrategy  # noqa: E402
 
@@ -46,6 +46,59 @@ def test_a_training_step_that_uses_earlier_gradients_is_refused_before_any_updat
     with pytest.raises(NotImplementedError, match=r"training_step.*on_before_optimizer_step"):
         trainer_with(BudgetStrategy(**options), accumulate_grad_batches=accumulate).fit(module, loader())
     assert_same_bits(module.cpu(), before)
+
+
+@pytest.mark.parametrize("strategies", [[], ["offload_weights"], ["checkpointing"]])
+def test_a_use_that_begins_after_planning_is_refused_before_its_update(gpu, strategies):
+    class Late(Module):
+        def training_step(self, batch, index):
+            return super().training_step(batch, index)["loss"] * (1 + (norm_of(self) if index == 3 else 0))
+
+    lean, data = Late(), loader(shuffle=False)
+    before, plain = copy.deepcopy(lean), copy.deepcopy(lean)
+    trainer_with("auto", max_steps=3).fit(plain, data)
+    with pytest.raises(NotImplementedError, match=r"training_step.*on_before_optimizer_step"):
+        trainer_with(BudgetStrategy(strategies=strategies, **IN_FP32)).fit(lean, data)
+    assert drift(lean.cpu(), plain, before) < 1e-3
+    assert "grad" not in vars(torch.nn.Parameter)
+
+
+def test_a_block_is_traced_until_it_begins_such_a_use(gpu):
+    class Peeking(torch.nn.Linear):
+        peeks = False
+
+        def forward(self, x):
+            return x + super().forward(x).tanh() * (1 + (norm_of(self) if self.peeks else 0))
+
+    class Late(Module):
+        def training_step(self, batch, index):
+            Peeking.peeks = index == 3
+            return super().training_step(batch, index)
+
+        def on_train_batch_end(self, *args):
+            assert "cuda_graph" in [each.name for each in self.trainer.strategy.plan.strategies]
+
+    module, trainer = Late(), trainer_with(BudgetStrategy(strategies=["cuda_graph"], **IN_FP32))
+    module.net = tower(2, block=lambda width: Peeking(width, width))
+    with pytest.raises(NotImplementedError, match=r"training_step.*on_before_optimizer_step"):
+        trainer.fit(module, loader())
+    assert trainer.global_step == 3
+
+
+def test_a_trained_tensor_that_is_no_parameter_is_watched_too():
+    class Scaled(Module):
+        def configure_optimizers(self):
+            self.scale = torch.ones((), requires_grad=True)
+            return torch.optim.SGD([*self.parameters(), self.scale], 0.1)
+
+        def training_step(self, batch, index):
+            found = index == 3 and self.scale.grad is not None
+            return super().training_step(batch, index)["loss"] * (self.scale + (self.scale.grad if found else 0))
+
+    trainer = trainer_with(BudgetStrategy())
+    with pytest.raises(NotImplementedError, match=r"training_step.*on_before_optimizer_step"):
+        trainer.fit(Scaled(), loader())
+    assert trainer.global_step == 3
 
 
 @pytest.mark.parametrize("hook", HOOKS)

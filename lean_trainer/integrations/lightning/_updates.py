@@ -29,7 +29,7 @@ from lean_trainer.integrations._hosted import (
     without_own_checkpointing,
 )
 from lean_trainer.integrations.lightning._carried import CarriedGradients
-from lean_trainer.integrations.lightning._earlier_gradients import HOOKS, EarlierGradients, watching_hooks
+from lean_trainer.integrations.lightning._earlier_gradients import HOOKS, watching_gradients, watching_hooks
 
 #: The hooks that Lightning calls between a batch's forward pass and its update.
 _BEFORE_UPDATE = (
@@ -231,11 +231,9 @@ class Updates:
             once(self._record_log, index, args, kwargs)
 
         guard = self._carried.refusing_to_clear() if self._carried else nullcontext()
-        # Only in the planner's profiles, since a function mode in every pass would rule out `compile`.
-        watch = EarlierGradients(self.optimizer) if self._hosted.loop.profiling.on else nullcontext()
         is_first = index % module.trainer.accumulate_grad_batches == 0
         zeroing = _dropping_new_gradients(self.optimizer) if is_first else nullcontext()
-        with zeroing, overridden(module, log=log), self._precision(), guard, watch:
+        with zeroing, overridden(module, log=log), self._precision(), guard, watching_gradients(self.optimizer):
             output = module.training_step(batch["data"], *[index] * self._takes_index)
         once(self._record_output, index, output)
         loss = output.get("loss") if isinstance(output, Mapping) else output
