@@ -92,8 +92,8 @@ def refused_operator(error: BaseException) -> str | None:
 
 
 def describes_an_input(frame: FrameType) -> bool:
-    """Whether it is the compiler's look at an input's gradient, which it takes even if the code has no use for it."""
-    return frame.f_code.co_name in ("safe_grad", "safe_has_grad") and is_compiling()
+    """Whether it is a tracer's look at an input's gradient, which it takes even if the code has no use for it."""
+    return frame.f_code.co_name in ("safe_grad", "safe_has_grad")
 
 
 def is_converting_a_module() -> bool:

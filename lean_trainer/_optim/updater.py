@@ -47,6 +47,8 @@ class Updater:
         self.committed = False
         #: The gradients that have been taken from their parameters. Those of offloaded weights may be on the host.
         self.grads: dict[Tensor, Tensor] = {}
+        #: The parameters that have had one in this step.
+        self.reached: set[Tensor] = set()
         #: Factors for single parameters, which take the place of their bucket's.
         self.factors: dict[Tensor, Factor] = {}
         self._state = self.optimizer.state
@@ -84,6 +86,7 @@ class Updater:
         for part in parts:
             if part.last:
                 del self.grads[part.parameter]
+                self.reached.add(part.parameter)
 
     def step_with_closure(self, closure: Callable[[], Any]) -> None:
         self.committed = True
@@ -95,6 +98,7 @@ class Updater:
 
     def end(self) -> None:
         self.grads.clear()
+        self.reached.clear()
         self.factors.clear()
         if self._prefetcher and self.layout.offloaded_weights:  # The next fetch must find each weight up to date.
             self._link.main.wait_stream(self._link.outbound)

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +45,8 @@ class Loop:
     gradient_hook: Callable[[], None] | None = None
     #: Whether that hook keeps this step's gradients for a later update.
     accumulating = False
+    #: Learns after each step which weights it gave a gradient.
+    note_reached: Callable[[set[Tensor]], None] | None = None
     #: Whether a long wait, as for a plan, goes unreported.
     quiet = True
 

@@ -160,6 +160,9 @@ class TrainStep:
                     result = self._retry_if_no_labels(attempt, result)
             if not result.skipped:
                 self.passes.outside.hand_over()
+            if job.loop.note_reached and not setup.trial:
+                unspent = (parameter for parameter in self._trainable if parameter.grad is not None)
+                job.loop.note_reached(self.updater.reached.union(unspent, self.passes.offloaded.sums))
             if self.scale and not result.skipped:
                 self.scale.record_success()
             if not math.isfinite(result.loss) and (result.skipped or setup.trial):

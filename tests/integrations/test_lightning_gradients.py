@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.fx.experimental.proxy_tensor import make_fx
 
 L = pytest.importorskip("lightning")
 
@@ -15,7 +16,7 @@ from lean_trainer.integrations.lightning import BudgetStrategy  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:lightning", "ignore::FutureWarning")
 IN_FP32 = {"fidelity": "standard", "exclude": ["half", "autocast"]}
-HOOKS = ["on_train_batch_start", "on_train_batch_end", "on_before_zero_grad"]
+HOOKS = ["on_train_batch_start", "on_train_batch_end", "on_before_zero_grad", "on_train_epoch_end"]
 
 
 def norm_of(module):
@@ -27,7 +28,7 @@ def clear_in_every_way(module):
     module.net[0].zero_grad(set_to_none=False)
     for parameter in module.net[1].parameters():
         if parameter.grad is not None:
-            parameter.grad.data.zero_()
+            parameter.grad.data.zero_() if parameter.ndim > 1 else parameter.grad.fill_(0)
     for parameter in module.net[2:].parameters():
         if parameter.grad is not None:
             parameter.grad = None
@@ -35,8 +36,8 @@ def clear_in_every_way(module):
     module.optimizers().zero_grad(set_to_none=False)
 
 
-@pytest.mark.parametrize(("options", "accumulate"), [({}, 1), ({"fidelity": "exact"}, 2), (IN_FP32, 2)])
-def test_a_training_step_that_uses_earlier_gradients_is_refused_before_any_update(options, accumulate):
+@pytest.mark.parametrize("options", [{"fidelity": "exact"}, IN_FP32])
+def test_a_training_step_that_uses_an_accumulated_gradient_is_refused_before_any_update(options):
     class Penalised(Module):
         def training_step(self, batch, index):
             return super().training_step(batch, index)["loss"] * (1 + norm_of(self))
@@ -44,7 +45,7 @@ def test_a_training_step_that_uses_earlier_gradients_is_refused_before_any_updat
     module = Penalised()
     before = copy.deepcopy(module)
     with pytest.raises(NotImplementedError, match=r"training_step.*on_before_optimizer_step"):
-        trainer_with(BudgetStrategy(**options), accumulate_grad_batches=accumulate).fit(module, loader())
+        trainer_with(BudgetStrategy(**options), accumulate_grad_batches=2).fit(module, loader())
     assert_same_bits(module.cpu(), before)
 
 
@@ -113,6 +114,64 @@ def test_so_is_a_hook(hook, in_callback):
     with pytest.raises(NotImplementedError, match=rf"{hook}.*on_before_optimizer_step"):
         trainer.fit(module, loader())
     assert "profile" not in vars(trainer.profiler)
+
+
+def test_so_is_a_use_after_the_update_in_optimizer_step():
+    class Reader(Module):
+        def optimizer_step(self, *args):
+            super().optimizer_step(*args)
+            norm_of(self)
+
+    with pytest.raises(NotImplementedError, match=r"^optimizer_step uses"):
+        trainer_with(BudgetStrategy()).fit(Reader(), loader())
+
+
+@pytest.mark.parametrize(
+    ("strategies", "accumulate"), [([], 1), ([], 2), (["offload_weights"], 1), (["step_in_backward"], 1)]
+)
+def test_the_same_weights_have_a_gradient_as_in_lightning(gpu, strategies, accumulate):
+    class Counting(Module):
+        def training_step(self, batch, index):
+            self.count()
+            return super().training_step(batch, index)["loss"] + (self.rare.square().sum() if index == 2 else 0)
+
+        def count(self, *args):
+            self.seen.append(sum(parameter.grad is None for parameter in self.parameters()))
+
+        on_train_batch_end = on_validation_end = on_train_end = count
+
+    module = Counting()
+    module.unused, module.rare = torch.nn.Linear(2, 2), torch.nn.Parameter(torch.ones(2))
+    same_training(module, options={"strategies": strategies}, accumulate_grad_batches=accumulate)
+
+
+def clearing_in(hook):
+    return type("Clearing", (Module,), {hook: lambda self, *args: self.net[0].zero_grad()})()
+
+
+@pytest.mark.parametrize("hook", HOOKS)
+def test_a_hook_that_clears_gradients_drops_what_it_would_in_lightning(hook):
+    same_training(clearing_in(hook), accumulate_grad_batches=3)
+
+
+def test_but_on_before_backward_cannot_drop_what_has_accumulated():
+    same_training(clearing_in("on_before_backward"))
+    with pytest.raises(NotImplementedError, match="on_before_backward clears"):
+        trainer_with(BudgetStrategy(), accumulate_grad_batches=2).fit(clearing_in("on_before_backward"), loader())
+
+
+def test_they_may_be_put_aside_and_back_and_the_model_traced():
+    class Careful(Module):
+        def on_train_batch_end(self, *args):
+            aside = {parameter: parameter.grad for parameter in self.parameters()}
+            for parameter in aside:
+                del parameter.grad
+            self.seen.append(norm_of(self))
+            for parameter, grad in aside.items():
+                parameter.grad = grad
+            make_fx(self.net, tracing_mode="fake", _allow_non_fake_inputs=True)(torch.ones(2, 8))
+
+    same_training(Careful(), accumulate_grad_batches=2, max_epochs=1)
 
 
 @pytest.mark.parametrize("strategy", ["offload_weights", "checkpointing", "tiling"])

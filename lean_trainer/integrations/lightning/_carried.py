@@ -1,6 +1,6 @@
 """Gradient accumulation for a loop that must see each batch's result before it gives the next."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -27,6 +27,9 @@ class CarriedGradients:
     def clear(self) -> None:
         self._filled.clear()
 
+    def drop_all_but(self, weights: Container[Tensor]) -> None:
+        self._filled &= {name for name, weight in self._weights.trainable().items() if weight in weights}
+
     def any_weight(self) -> Tensor | None:
         """One that has a sum."""
         return self._weights.trainable()[min(self._filled)] if self._filled else None
@@ -35,8 +38,8 @@ class CarriedGradients:
     def refusing_to_clear(self) -> Iterator[None]:
         """Around a `training_step`, whose `zero_grad` would miss the sums. One small gradient shows such a call."""
         with _torch.without_function_modes():
-            weights = self._weights.trainable().values() if self._filled else ()
-            bare = [weight for weight in weights if weight.grad is None]
+            weights = self._weights.trainable().items()
+            bare = [weight for name, weight in weights if name in self._filled and weight.grad is None]
         if not bare:
             yield
             return

@@ -1,6 +1,6 @@
 """Lightning keeps an update's gradients until after the next `training_step`, and the engine frees them at once.
 
-Code that looks for them gets stand-ins, which it may clear and may not use.
+Code that looks for them gets stand-ins, which it may clear or put back, and may not use.
 """
 
 import functools
@@ -8,7 +8,7 @@ import inspect
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import lightning.pytorch as pl
@@ -22,8 +22,6 @@ from lean_trainer._core.optimizers import parameters_of
 from lean_trainer._core.state.holders import origin_of
 from lean_trainer.integrations._hosted import overridden
 
-#: The hooks that Lightning calls while it has them.
-HOOKS = ("on_train_batch_end", "on_train_batch_start", "on_before_zero_grad")
 #: What `zero_grad` and its hand-written forms ask of a gradient on their way.
 _DESCRIBING = {getattr(Tensor, name).__get__ for name in ("grad_fn", "requires_grad", "device", "dtype", "is_sparse")}
 _ALIASING = {Tensor.detach_, Tensor.requires_grad_, Tensor.data.__get__}  # type: ignore[attr-defined]
@@ -31,62 +29,127 @@ _GET, _SET, _DELETE = (getattr(Tensor.grad, name) for name in ("__get__", "__set
 
 
 class _StandIn(Tensor):
-    on_zero: Callable[[], None]
+    owner: "EarlierGradients"
+    weight: Tensor
 
     @classmethod
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _DESCRIBING:
             return super().__torch_function__(func, types, args, kwargs)
-        if func in (Tensor.zero_, _torch.zero_all):
-            for each in [args[0]] if isinstance(args[0], _StandIn) else args[0]:
-                each.on_zero()
+        stand_ins = list(args[0]) if func is _torch.zero_all else args[:1]
+        if func in (Tensor.zero_, _torch.zero_all) or (func is Tensor.fill_ and args[1:] == (0,)):
+            for each in stand_ins:
+                each.owner.zero(each.weight) if isinstance(each, _StandIn) else each.zero_()
         elif func not in _ALIASING:
             raise NotImplementedError(
-                f"training_step, or one of {', '.join(HOOKS)}, uses an earlier batch's gradient, which is not kept "
-                "under a budget. Read it in on_before_optimizer_step, and store what you need. To read the gradient "
-                "of your own backward(), call zero_grad() before that."
+                f"{_watches[-1].place if _watches else 'A hook'} uses an earlier batch's gradient, which is not "
+                "kept under a budget. Read it in on_before_optimizer_step, and store what you need. To read the "
+                "gradient of your own backward(), call zero_grad() before that."
             )
         return args[0]
 
 
-class _EarlierGradients(TorchFunctionMode):
+class EarlierGradients(TorchFunctionMode):
+    """As a function mode it would slow every call and rule out `compile`, so parameters get a property instead."""
+
     def __init__(self, optimizer: Optimizer) -> None:
         super().__init__()
-        with _torch.without_function_modes():
-            self.uncleared = {parameter for parameter in parameters_of(optimizer) if parameter.requires_grad}
+        self._optimizer, self._means = optimizer, ExitStack()
+        #: The weights that would have a gradient now in plain Lightning.
+        self.weights: set[Tensor] = set()
+        #: The name of the hook that is being watched, if any.
+        self.place = ""
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func == _SET and _is_for_the_user():
-            self.uncleared.discard(args[0])
-        elif func == _GET and args[0] in self.uncleared and _is_for_the_user():
-            with _torch.without_function_modes(), _torch.unobserved():
-                stand_in = torch.empty(0, device="meta").as_subclass(_StandIn)
-            stand_in.on_zero = functools.partial(self._zero, args[0])
-            return stand_in
+        if func == _SET and isinstance(args[1], _StandIn) and args[1].weight is args[0]:
+            self.weights.add(args[0])
+            return func(args[0], None)
+        if func in (_GET, _SET, _DELETE) and args[0] in self.weights and _is_for_the_user():
+            if func == _GET:
+                return self._stand_in(args[0])
+            self.weights.discard(args[0])
         return func(*args, **(kwargs or {}))
 
-    def _zero(self, parameter: Tensor) -> None:
-        self.uncleared.discard(parameter)
-        if parameter.grad is not None:
-            parameter.grad.zero_()
+    def _stand_in(self, weight: Tensor) -> Tensor:
+        with _torch.without_function_modes(), _torch.unobserved():
+            stand_in = torch.empty(0, device="meta").as_subclass(_StandIn)
+        stand_in.owner, stand_in.weight = self, weight
+        return stand_in
+
+    def zero(self, weight: Tensor) -> None:
+        self.weights.discard(weight)
+        if weight.grad is not None:
+            weight.grad.zero_()
+
+    @contextmanager
+    def watching(self, place: str) -> Iterator[None]:
+        """An empty `place` suspends the watch."""
+        before = self.place
+        self._move_to(place)
+        try:
+            yield
+        finally:
+            self._move_to(before)
+
+    def _move_to(self, place: str) -> None:
+        was_on, self.place = bool(self.place), place
+        if not place:
+            self._means.close()
+        elif not was_on:
+            self._means.enter_context(_through_a_property(self))
+            if not all(issubclass(kind, nn.Parameter) for kind in set(map(type, self.weights))):
+                self._means.enter_context(_torch.beneath_other_modes(self))
+
+    @contextmanager
+    def watching_training_step(self) -> Iterator[None]:
+        """It may run again, and must then find the same. The gradients that it finds are of this update's batches."""
+        before = self.weights
+        with _torch.without_function_modes():
+            self.weights = before | {weight for weight in parameters_of(self._optimizer) if weight.grad is not None}
+        try:
+            with self.watching("training_step"):
+                yield
+        finally:
+            self.weights = before
+
+    @contextmanager
+    def watching_hooks(self, trainer: pl.Trainer, is_watched: Callable[[str], bool]) -> Iterator[None]:
+        """Lightning's profiler is the one thing that is around each hook of the module and of its callbacks."""
+        profiler = trainer.profiler  # type: ignore[attr-defined]
+        profile = profiler.profile
+
+        @contextmanager
+        def around(action: str) -> Iterator[Any]:
+            hook, is_users = action.rpartition(".")[2], action.startswith(("[Lightning", "[Callback]"))
+            with profile(action) as name, self.watching(hook if is_users and is_watched(hook) else ""):
+                yield name
+
+        try:
+            with overridden(profiler, profile=around):
+                yield
+        finally:
+            self.weights = set()
 
 
 #: Several trainers may run at once, each in its own thread.
-_watches: list[_EarlierGradients] = []
+_watches: list[EarlierGradients] = []
 _lock = threading.Lock()
 
 
-def _access(func: Callable[..., Any], *args: Any) -> Any:
-    watch = next((each for each in tuple(_watches) if args[0] in each.uncleared), None)
-    return watch.__torch_function__(func, (), args) if watch else func(*args)
+def _access(func: Callable[..., Any], weight: Tensor, *value: Any) -> Any:
+    owners = (each.owner for each in value if isinstance(each, _StandIn))
+    watch = next(owners, None) or next((each for each in tuple(_watches) if weight in each.weights), None)
+    return watch.__torch_function__(func, (), (weight, *value)) if watch else func(weight, *value)
+
+
+_WATCHED_GRAD = property(*(functools.partial(_access, func) for func in (_GET, _SET, _DELETE)))  # type: ignore[arg-type]
 
 
 @contextmanager
-def _through_a_property(watch: _EarlierGradients) -> Iterator[None]:
+def _through_a_property(watch: EarlierGradients) -> Iterator[None]:
     with _lock:
         _watches.append(watch)
-        accessors = (functools.partial(_access, func) for func in (_GET, _SET, _DELETE))
-        nn.Parameter.grad = property(*accessors)  # type: ignore[assignment, arg-type]
+        nn.Parameter.grad = _WATCHED_GRAD  # type: ignore[assignment]
     try:
         yield
     finally:
@@ -96,30 +159,9 @@ def _through_a_property(watch: _EarlierGradients) -> Iterator[None]:
                 del nn.Parameter.grad
 
 
-def watching_gradients(optimizer: Optimizer) -> AbstractContextManager[Any]:
-    """A function mode slows every call and rules out `compile`, so it is only for tensors that are no `Parameter`."""
-    watch = _EarlierGradients(optimizer)
-    has_others = any(not issubclass(type(tensor), nn.Parameter) for tensor in watch.uncleared)
-    return watch if has_others else _through_a_property(watch)
-
-
 def _is_for_the_user() -> bool:
-    """A hook may call this package, as to save a checkpoint, and the compiler looks at each weight's gradient."""
+    """A hook may call this package, as to save a checkpoint, or have torch trace or convert the model."""
     frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
     caller = next(f for f in frames if f.f_globals is not globals() and f.f_code.co_name != "__torch_function__")
     is_ours = origin_of(caller.f_globals.get("__name__")) == "ours"
     return not (is_ours or _torch.describes_an_input(caller) or _torch.is_converting_a_module())
-
-
-def watching_hooks(trainer: pl.Trainer) -> AbstractContextManager[None]:
-    """Lightning's profiler is the one thing that is around each hook of the module and of its callbacks."""
-    profiler = trainer.profiler  # type: ignore[attr-defined]
-    profile = profiler.profile
-
-    @contextmanager
-    def around(action: str) -> Iterator[Any]:
-        is_watched = action.endswith(HOOKS) and not action.startswith("[Strategy]")
-        with profile(action) as name, watching_gradients(trainer.optimizers[0]) if is_watched else nullcontext():
-            yield name
-
-    return overridden(profiler, profile=around)

@@ -29,7 +29,7 @@ from lean_trainer.integrations._hosted import (
     without_own_checkpointing,
 )
 from lean_trainer.integrations.lightning._carried import CarriedGradients
-from lean_trainer.integrations.lightning._earlier_gradients import HOOKS, watching_gradients, watching_hooks
+from lean_trainer.integrations.lightning._earlier_gradients import EarlierGradients
 
 #: The hooks that Lightning calls between a batch's forward pass and its update.
 _BEFORE_UPDATE = (
@@ -99,6 +99,9 @@ class Updates:
         self._hidden: dict[Tensor, Tensor] = {}
         self._has_gradients = False
         self._marked: Tensor | None = None
+        self._earlier = EarlierGradients(self.optimizer)
+        #: The weights that a batch has given a gradient, until Lightning comes to its `backward`.
+        self._early: set[Tensor] = set()
         scheduled = any(isinstance(each, pl.callbacks.GradientAccumulationScheduler) for each in _callbacks(module))
         # The batches of an update can wait for its last only if nothing in between could tell.
         could_tell = exact or trainer.val_check_interval != 1.0 or self._overrides(_BETWEEN_BATCHES)
@@ -115,6 +118,7 @@ class Updates:
             clip_norm=trainer.gradient_clip_val or None,
             gradient_hook=self._on_gradients if needs_gradients else None,
         )
+        self._hosted.loop.note_reached = self._note_reached
         self._carried = CarriedGradients(self._hosted.engine) if one_by_one else None
 
     def _overrides(self, hooks: tuple[str, ...]) -> bool:
@@ -131,10 +135,29 @@ class Updates:
         )
 
     def watching_hooks(self) -> AbstractContextManager[None]:
-        return watching_hooks(self._module.trainer) if self._overrides(HOOKS) else nullcontext()
+        return self._earlier.watching_hooks(self._module.trainer, self._finds_earlier_gradients)
+
+    def _finds_earlier_gradients(self, hook: str) -> bool:
+        if hook == "on_before_backward":
+            return not self._is_first(self._batch.index)
+        return hook == "on_before_zero_grad" or hook not in _BEFORE_UPDATE
+
+    def _is_first(self, index: int) -> bool:
+        """Whether that batch begins an update, so that Lightning zeroes the gradients after its `training_step`."""
+        return index % self._module.trainer.accumulate_grad_batches == 0
+
+    def _note_reached(self, weights: set[Tensor]) -> None:
+        if weights and self._hosted.loop.accumulating:
+            self._early = weights
+        else:
+            self._add_gradients(weights)
+
+    def _add_gradients(self, weights: set[Tensor]) -> None:
+        adds = self._carried and not self._is_first(self._batch.index)
+        self._earlier.weights = weights | self._earlier.weights if adds else weights
 
     def begin_batch(self, data: Any, index: int) -> None:
-        if index % self._module.trainer.accumulate_grad_batches == 0:  # Lightning zeroes the gradients here.
+        if self._is_first(index):
             self._waiting.clear()
             if self._carried:
                 self._carried.clear()
@@ -142,8 +165,9 @@ class Updates:
 
     def optimizer_step(self, closure: Callable[[], Any]) -> Any:
         self._closure = closure
-        self._step(accumulating=False)
-        self._call_closure()
+        with self._earlier.watching(""):
+            self._step(accumulating=False)
+            self._call_closure()
         return self._result
 
     def training_step(self) -> Any:
@@ -165,7 +189,7 @@ class Updates:
             self._hidden = {p: p.grad for p in parameters_of(self.optimizer) if p.grad is not None}
             for parameter in self._hidden:
                 parameter.grad = None
-        if batch.output is not None and batch.index % module.trainer.accumulate_grad_batches == 0:
+        if batch.output is not None and self._is_first(batch.index):
             self._leave_marker()
         return batch.output
 
@@ -187,7 +211,13 @@ class Updates:
     def backward(self, loss: Tensor) -> None:
         plugin, module = self._module.trainer.precision_plugin, self._module
         self._check_marker()
+        earlier = len(self._earlier.weights)
         Precision.pre_backward(plugin, loss, module)
+        if len(self._earlier.weights) < earlier:
+            raise NotImplementedError("on_before_backward clears gradients while batches accumulate. Remove that.")
+        if self._early:
+            self._add_gradients(self._early)
+            self._early = set()
         self._reveal_gradients()
         remedy = "Move that code to on_before_optimizer_step, which sees the accumulated gradient."
         with NoGradients("on_after_backward", remedy) if self._hosted.loop.accumulating else nullcontext():
@@ -203,6 +233,7 @@ class Updates:
         hosted.loop.accumulating = accumulating
         if self._carried:
             self._carried.reserve()
+            self._carried.drop_all_but(self._earlier.weights)  # A hook may have cleared some.
         for batch in batches:
             batch.has_run = True
         inputs = [{"data": each.data, "index": each.index} for each in batches]
@@ -212,6 +243,8 @@ class Updates:
                 return
         for each in inputs:  # The engine has taken the pass back, and what it does to the module must stay.
             hosted.run(self._forward, each)
+        if inputs:
+            self._note_reached(set())
         if not accumulating and self._carried and self._carried.any_weight() is not None:
             hosted.step(self._nothing, [()])  # The last batch has no loss, but earlier ones had.
 
@@ -231,9 +264,8 @@ class Updates:
             once(self._record_log, index, args, kwargs)
 
         guard = self._carried.refusing_to_clear() if self._carried else nullcontext()
-        is_first = index % module.trainer.accumulate_grad_batches == 0
-        zeroing = _dropping_new_gradients(self.optimizer) if is_first else nullcontext()
-        with zeroing, overridden(module, log=log), self._precision(), guard, watching_gradients(self.optimizer):
+        zeroing = _dropping_new_gradients(self.optimizer) if self._is_first(index) else nullcontext()
+        with zeroing, overridden(module, log=log), self._precision(), self._earlier.watching_training_step(), guard:
             output = module.training_step(batch["data"], *[index] * self._takes_index)
         once(self._record_output, index, output)
         loss = output.get("loss") if isinstance(output, Mapping) else output
