@@ -161,7 +161,7 @@ class TrainStep:
             if not result.skipped:
                 self.passes.outside.hand_over()
             if job.loop.note_reached and not setup.trial:
-                unspent = (parameter for parameter in self._trainable if parameter.grad is not None)
+                unspent = (parameter for parameter in self._parameters if parameter.grad is not None)
                 job.loop.note_reached(self.updater.reached.union(unspent, self.passes.offloaded.sums))
             if self.scale and not result.skipped:
                 self.scale.record_success()

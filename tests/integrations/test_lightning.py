@@ -153,3 +153,17 @@ def test_what_cannot_work_is_refused_by_name():
     same_training(Reading())
     with pytest.raises(NotImplementedError, match=r"on_after_backward.*on_before_optimizer_step"):
         trainer_with(BudgetStrategy(), accumulate_grad_batches=2).fit(Reading(), loader())
+
+
+def test_training_goes_on_after_a_tuner_has_put_the_state_back(tmp_path):
+    module = Module()
+    module.lr = 0.1
+    finder = L.pytorch.callbacks.LearningRateFinder(num_training_steps=3, update_attr=False)
+    same_training(module, callbacks=[finder], num_sanity_val_steps=0, default_root_dir=tmp_path)
+
+
+def test_an_optimizer_that_evaluates_again_is_refused_beside_a_hook_for_its_gradients():
+    module = Module(optimizer=lambda parameters: torch.optim.LBFGS(parameters, lr=0.1, max_iter=2))
+    trainer = trainer_with(BudgetStrategy(), gradient_clip_val=1.0, gradient_clip_algorithm="value")
+    with pytest.raises(NotImplementedError, match="LBFGS evaluates the loss again"):
+        trainer.fit(module, loader())

@@ -154,7 +154,44 @@ def test_a_hook_that_clears_gradients_drops_what_it_would_in_lightning(hook):
     same_training(clearing_in(hook), accumulate_grad_batches=3)
 
 
-def test_but_on_before_backward_cannot_drop_what_has_accumulated():
+def test_one_that_zeroes_them_leaves_zeros_for_momentum_to_act_on():
+    class Zeroing(Module):
+        def training_step(self, batch, index):
+            return super().training_step(batch, index)["loss"] + (self.rare.square().sum() if index % 2 == 0 else 0)
+
+        def on_train_batch_end(self, outputs, batch, index):
+            if index == 2:
+                self.zero_grad(set_to_none=False)
+                self.seen.append(float(self.rare.grad.norm()))
+
+    module = Zeroing()
+    module.rare = torch.nn.Parameter(torch.ones(2))
+    same_training(module, accumulate_grad_batches=2)
+
+
+def test_a_weight_that_pruning_renames_keeps_what_has_accumulated():
+    pruning = L.pytorch.callbacks.ModelPruning("l1_unstructured", amount=0.1)
+    same_training(Module(), accumulate_grad_batches=2, callbacks=[pruning])
+
+
+def test_a_validation_step_may_drop_what_has_accumulated():
+    same_training(clearing_in("validation_step"), accumulate_grad_batches=3, val_check_interval=2)
+
+
+def test_a_weight_that_is_frozen_for_a_batch_keeps_what_has_accumulated():
+    class Freezing(Module):
+        frozen_at = 1
+
+        def on_train_batch_start(self, batch, index):
+            self.net[0].requires_grad_(index != self.frozen_at)
+
+    same_training(module := Freezing(), accumulate_grad_batches=3)
+    module.frozen_at = 2
+    with pytest.raises(NotImplementedError, match=r"net\.0\.weight .* Freeze it between two updates"):
+        trainer_with(BudgetStrategy(), accumulate_grad_batches=3).fit(module, loader())
+
+
+def test_on_before_backward_cannot_drop_what_has_accumulated():
     same_training(clearing_in("on_before_backward"))
     with pytest.raises(NotImplementedError, match="on_before_backward clears"):
         trainer_with(BudgetStrategy(), accumulate_grad_batches=2).fit(clearing_in("on_before_backward"), loader())

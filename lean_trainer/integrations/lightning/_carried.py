@@ -16,8 +16,8 @@ class CarriedGradients:
 
     def __init__(self, engine: Engine) -> None:
         self._weights, self._sums = engine.weights, WeightCopy("Gradient accumulation", used_in_every_step=True)
-        #: The names of the weights that have had a gradient since the last update.
-        self._filled: set[str] = set()
+        #: The weights that have had a gradient since the last update, by their sum's name. Some may be frozen by now.
+        self._filled: dict[str, Tensor] = {}
 
     def reserve(self) -> None:
         """Before a step, so that its plan leaves room."""
@@ -27,19 +27,23 @@ class CarriedGradients:
     def clear(self) -> None:
         self._filled.clear()
 
-    def drop_all_but(self, weights: Container[Tensor]) -> None:
-        self._filled &= {name for name, weight in self._weights.trainable().items() if weight in weights}
+    def follow(self, present: Container[Tensor], zeroed: Container[Tensor]) -> None:
+        """Does to the sums what hooks have done to their stand-ins."""
+        for name, weight in list(self._filled.items()):
+            if weight not in present:
+                del self._filled[name]
+            elif weight in zeroed:
+                self._sums.tensors[name].zero_()
 
     def any_weight(self) -> Tensor | None:
         """One that has a sum."""
-        return self._weights.trainable()[min(self._filled)] if self._filled else None
+        return next(iter(self._filled.values()), None)
 
     @contextmanager
     def refusing_to_clear(self) -> Iterator[None]:
         """Around a `training_step`, whose `zero_grad` would miss the sums. One small gradient shows such a call."""
         with _torch.without_function_modes():
-            weights = self._weights.trainable().items()
-            bare = [weight for name, weight in weights if name in self._filled and weight.grad is None]
+            bare = [weight for weight in self._filled.values() if weight.grad is None]
         if not bare:
             yield
             return
@@ -63,19 +67,22 @@ class CarriedGradients:
             if parameter.grad is not None:
                 total = self._sums.tensors[name]
                 _add(total if name in self._filled else total.zero_(), parameter.grad)
-                self._filled.add(name)
+                self._filled[name] = parameter
 
     def hand_over(self) -> None:
         """Adds the sums to the gradients of the last batch."""
-        for name, parameter in self._weights.trainable().items():
-            if name in self._filled:
-                total, grad = self._sums.tensors[name], parameter.grad
-                if grad is None:
-                    parameter.grad = total.to(parameter.device, copy=True)
-                elif grad.is_sparse:
-                    parameter.grad = grad + total.to_sparse(grad.sparse_dim()).to(grad)
-                else:
-                    _add(grad, total)
+        for name, parameter in self._filled.items():
+            total, grad = self._sums.tensors[name], parameter.grad
+            if not parameter.requires_grad:
+                raise NotImplementedError(
+                    f"{name} has an accumulated gradient, and is frozen at the update. Freeze it between two updates."
+                )
+            if grad is None:
+                parameter.grad = total.to(parameter.device, copy=True)
+            elif grad.is_sparse:
+                parameter.grad = grad + total.to_sparse(grad.sparse_dim()).to(grad)
+            else:
+                _add(grad, total)
         self.clear()
 
 

@@ -55,8 +55,9 @@ class EarlierGradients(TorchFunctionMode):
     def __init__(self, optimizer: Optimizer) -> None:
         super().__init__()
         self._optimizer, self._means = optimizer, ExitStack()
-        #: The weights that would have a gradient now in plain Lightning.
+        #: The weights that would have a gradient now in plain Lightning, and those of them for which it would be zero.
         self.weights: set[Tensor] = set()
+        self.zeroed: set[Tensor] = set()
         #: The name of the hook that is being watched, if any.
         self.place = ""
 
@@ -66,8 +67,9 @@ class EarlierGradients(TorchFunctionMode):
             return func(args[0], None)
         if func in (_GET, _SET, _DELETE) and args[0] in self.weights and _is_for_the_user():
             if func == _GET:
-                return self._stand_in(args[0])
+                return self._zeros_or_newer(args[0]) if args[0] in self.zeroed else self._stand_in(args[0])
             self.weights.discard(args[0])
+            self.zeroed.discard(args[0])
         return func(*args, **(kwargs or {}))
 
     def _stand_in(self, weight: Tensor) -> Tensor:
@@ -76,8 +78,18 @@ class EarlierGradients(TorchFunctionMode):
         stand_in.owner, stand_in.weight = self, weight
         return stand_in
 
+    def _zeros_or_newer(self, weight: Tensor) -> Tensor:
+        if (grad := _GET(weight)) is not None:
+            return grad
+        with _torch.without_function_modes(), _torch.unobserved():
+            return weight.detach().new_empty_strided(weight.shape, [0] * weight.ndim).zero_()
+
+    def add(self, weights: set[Tensor], *, accumulating: bool) -> None:
+        self.weights = self.weights | weights if accumulating else weights
+        self.zeroed = self.zeroed - weights if accumulating else set()
+
     def zero(self, weight: Tensor) -> None:
-        self.weights.discard(weight)
+        self.zeroed.add(weight)
         if weight.grad is not None:
             weight.grad.zero_()
 
@@ -103,14 +115,14 @@ class EarlierGradients(TorchFunctionMode):
     @contextmanager
     def watching_training_step(self) -> Iterator[None]:
         """It may run again, and must then find the same. The gradients that it finds are of this update's batches."""
-        before = self.weights
+        before = self.weights, self.zeroed
         with _torch.without_function_modes():
-            self.weights = before | {weight for weight in parameters_of(self._optimizer) if weight.grad is not None}
+            self.add({each for each in parameters_of(self._optimizer) if each.grad is not None}, accumulating=True)
         try:
             with self.watching("training_step"):
                 yield
         finally:
-            self.weights = before
+            self.weights, self.zeroed = before
 
     @contextmanager
     def watching_hooks(self, trainer: pl.Trainer, is_watched: Callable[[str], bool]) -> Iterator[None]:
@@ -128,7 +140,7 @@ class EarlierGradients(TorchFunctionMode):
             with overridden(profiler, profile=around):
                 yield
         finally:
-            self.weights = set()
+            self.add(set(), accumulating=False)
 
 
 #: Several trainers may run at once, each in its own thread.

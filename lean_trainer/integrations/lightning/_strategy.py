@@ -136,7 +136,8 @@ class BudgetStrategy(OneOrMoreDevices):
 
     def _run(self, step: Callable[..., Any], context: Callable[[], Any], batch: Any, *args: Any) -> Any:
         def forward(batch: Any) -> Any:
-            with self._in_precision(context):
+            watch = self._updates.watching("validation_step") if self._updates else nullcontext()
+            with self._in_precision(context), watch:
                 return step(batch, *args)
 
         # Lightning collects predictions on the host, and the other outputs go to the user's hooks.
@@ -154,6 +155,7 @@ class BudgetStrategy(OneOrMoreDevices):
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
             self._hosted.load_optimizer_state(optimizer, state)
+        self._updates = None  # A tuner loads in mid-run, and training then begins anew.
         self.model_to_device()
 
 

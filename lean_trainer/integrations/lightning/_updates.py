@@ -137,6 +137,9 @@ class Updates:
     def watching_hooks(self) -> AbstractContextManager[None]:
         return self._earlier.watching_hooks(self._module.trainer, self._finds_earlier_gradients)
 
+    def watching(self, step: str) -> AbstractContextManager[None]:
+        return self._earlier.watching(step)
+
     def _finds_earlier_gradients(self, hook: str) -> bool:
         if hook == "on_before_backward":
             return not self._is_first(self._batch.index)
@@ -153,8 +156,7 @@ class Updates:
             self._add_gradients(weights)
 
     def _add_gradients(self, weights: set[Tensor]) -> None:
-        adds = self._carried and not self._is_first(self._batch.index)
-        self._earlier.weights = weights | self._earlier.weights if adds else weights
+        self._earlier.add(weights, accumulating=bool(self._carried) and not self._is_first(self._batch.index))
 
     def begin_batch(self, data: Any, index: int) -> None:
         if self._is_first(index):
@@ -211,9 +213,9 @@ class Updates:
     def backward(self, loss: Tensor) -> None:
         plugin, module = self._module.trainer.precision_plugin, self._module
         self._check_marker()
-        earlier = len(self._earlier.weights)
+        earlier = self._earlier.weights - self._earlier.zeroed
         Precision.pre_backward(plugin, loss, module)
-        if len(self._earlier.weights) < earlier:
+        if len(self._earlier.weights - self._earlier.zeroed) < len(earlier):
             raise NotImplementedError("on_before_backward clears gradients while batches accumulate. Remove that.")
         if self._early:
             self._add_gradients(self._early)
@@ -233,7 +235,7 @@ class Updates:
         hosted.loop.accumulating = accumulating
         if self._carried:
             self._carried.reserve()
-            self._carried.drop_all_but(self._earlier.weights)  # A hook may have cleared some.
+            self._carried.follow(self._earlier.weights, self._earlier.zeroed)
         for batch in batches:
             batch.has_run = True
         inputs = [{"data": each.data, "index": each.index} for each in batches]
@@ -259,6 +261,11 @@ class Updates:
 
     def _forward(self, batch: dict[str, Any]) -> Tensor | None:
         module, index, once = self._module, batch["index"], self._hosted.once
+        if index not in self._waiting:
+            raise NotImplementedError(
+                f"{type(self.optimizer).__name__} evaluates the loss again within an update. BudgetStrategy supports "
+                "that only without accumulation, clipping by value and hooks between training_step and the update."
+            )
 
         def log(*args: Any, **kwargs: Any) -> None:
             once(self._record_log, index, args, kwargs)
