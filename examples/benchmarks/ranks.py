@@ -16,9 +16,10 @@ import time
 import torch
 import torch.distributed as dist
 from loop import RATE
+from measure import built
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from workloads import Batch, built
+from workloads import Batch
 
 from lean_trainer import Engine
 

@@ -1,12 +1,16 @@
 """The benchmark's bookkeeping: its rows, its file of results and its tables."""
 
+import ast
+import symtable
 import sys
 from pathlib import Path
 from unittest import mock
 
 import pytest
 
-with mock.patch.object(sys, "path", [str(Path(__file__).parents[2] / "examples" / "benchmarks"), *sys.path]):
+FOLDER = Path(__file__).parents[2] / "examples" / "benchmarks"
+
+with mock.patch.object(sys, "path", [str(FOLDER), *sys.path]):
     import results
     from rows import DEFAULT_ROWS, RUNNERS, SWEPT_ROWS, Row, configurations, swept
     from table import tables
@@ -108,3 +112,13 @@ def test_the_tables_set_the_runners_side_by_side():
         "| llama:12GB:standard | 10.00 GB | 11.00 GB (+10%) | 500 ms | 550 ms (+10%) | 400 ms | 30.0 s | 10.0 s "
         "| 2.5 | half, checkpointing |"
     )
+
+
+def test_each_name_that_the_scripts_import_from_one_another_exists():
+    """Most of them need a GPU, so no other test imports them."""
+    sources = {path.stem: path.read_text(encoding="utf-8") for path in FOLDER.glob("*.py")}
+    names = {module: symtable.symtable(source, module, "exec").get_identifiers() for module, source in sources.items()}
+    for script, source in sources.items():
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.ImportFrom) and node.module in sources:
+                assert {alias.name for alias in node.names} <= set(names[node.module]), script
