@@ -1,6 +1,7 @@
 import contextlib
 import gc
 import os
+import signal
 from dataclasses import replace
 
 import pytest
@@ -38,6 +39,15 @@ def _seeded(request, monkeypatch):
     seed(0)
     gc.collect()
     gc.freeze()  # Collections inside the test need not walk every imported module again.
+
+
+@pytest.fixture(autouse=True)
+def _default_handlers():
+    """A shell's `&` ignores Ctrl-C."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler), signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    yield
+    signal.signal(signal.SIGINT, before[0])
+    signal.signal(signal.SIGTERM, before[1])
 
 
 @pytest.fixture

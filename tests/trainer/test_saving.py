@@ -2,7 +2,6 @@
 
 import copy
 import errno
-import functools
 import json
 import os
 import signal
@@ -180,7 +179,7 @@ def test_a_process_is_killed_while_it_saves(tmp_path):
 
 @pytest.mark.parametrize("moment", ["step", "validation"])
 @pytest.mark.parametrize(("number", "error"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)])
-def test_on_a_signal_the_step_finishes_and_is_saved(tmp_path, request, number, error, moment):
+def test_on_a_signal_the_step_finishes_and_is_saved(tmp_path, number, error, moment):
     class Signalled(Trainer):
         armed = False
 
@@ -200,10 +199,7 @@ def test_on_a_signal_the_step_finishes_and_is_saved(tmp_path, request, number, e
         trainer.armed = armed
         return trainer, trainer.fit(classes(4), classes(4), epochs=3, **fit)
 
-    handler = signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL
-    request.addfinalizer(
-        functools.partial(signal.signal, number, signal.signal(number, handler))
-    )  # A shell's `&` ignores it.
+    handler = signal.getsignal(number)
     with pytest.raises(error):
         run(armed=True)
     assert signal.getsignal(number) is handler

@@ -17,15 +17,6 @@ from lean_trainer import Trainer
 from lean_trainer.callbacks import Callback, SaveCheckpoints
 
 
-@pytest.fixture(autouse=True)
-def _default_handlers():
-    """A shell's `&` ignores Ctrl-C."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler), signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    yield
-    signal.signal(signal.SIGINT, before[0])
-    signal.signal(signal.SIGTERM, before[1])
-
-
 def stall(number=signal.SIGTERM):
     signal.raise_signal(number)
     pytest.fail("the run went on waiting")
