@@ -85,7 +85,7 @@ def _leanest(search: PlanSearch, level: str, *, split: bool) -> Candidate | None
 
 def _lacks_room_for_proof(search: PlanSearch, candidate: Candidate) -> bool:
     try:
-        search.prove(candidate)
+        search.checks.prove(candidate)
     except Exception as error:  # Any other failure is for the search to deal with.
         return isinstance(released(error), torch.OutOfMemoryError)
     return False

@@ -9,21 +9,19 @@ from typing import Any
 
 import torch
 
-from lean_trainer._core.errors import KeepWhole, StartOver, Unsuitable, summary
+from lean_trainer._core.errors import summary
 from lean_trainer._core.memory import link
 from lean_trainer._core.memory.meter import Reading
-from lean_trainer._core.trees import Size, form_of
+from lean_trainer._core.trees import Size
 from lean_trainer._planner.candidates import Candidate, Space, key_of
-from lean_trainer._planner.checks.gradient_uses import used_gradients
-from lean_trainer._planner.checks.splitting import SplitProof, learn_weighting
 from lean_trainer._planner.constraints import Constraints, traits_of
 from lean_trainer._planner.costs.time_model import rates_of
 from lean_trainer._planner.plan import fidelity_of
 from lean_trainer._planner.profiling import Recordings
-from lean_trainer._planner.proof_room import ProofRoom
 from lean_trainer._planner.pruning import in_order, is_needless
 from lean_trainer._planner.sandbox import released
 from lean_trainer._planner.search_space import SearchSpace, compute_dtype_of
+from lean_trainer._planner.trial_checks import TrialChecks
 from lean_trainer._planner.trials import LONG_STEP, Lap, largest, run_trial
 from lean_trainer._step.job import Job
 
@@ -73,9 +71,10 @@ class PlanSearch:
     def __init__(
         self, job: Job, constraints: Constraints, batches: Sequence[Any], limit: int | None, known: Findings | None
     ) -> None:
-        self.job, self.batches, self.batch, self._limit = job, batches, largest(batches), limit
+        self.job, self.batches, self.batch = job, batches, largest(batches)
         self.findings = known or Findings(Recordings(job, self.batch))
         self.search_space = SearchSpace(job, constraints, traits_of(job), self.findings.passes, limit)
+        self.checks = TrialChecks(job, self.search_space, batches, self.batch, limit)
         #: What the last trial of each candidate measured.
         self.readings: dict[object, Reading] = {}
         #: The time of a long step, where its trial has shown that too.
@@ -86,14 +85,12 @@ class PlanSearch:
         self.may_tile = True
         self._miscompiled: set[object] = set()
         self._too_large: set[object] = set()
-        self._proof_room = ProofRoom(limit)
-        self._used_gradients: dict[torch.Tensor, str] | None = None
         self._timed: set[object] = set()
         self._peaks: dict[object, int] = {}
         self._shortfalls: dict[object, int] = {}
         #: Whether weights may be streamed although a plan without that fits.
         self._streams_by_choice = False
-        self._split_is_proven = self._knows_weighting = self._tried_against_estimate = False
+        self._tried_against_estimate = False
         #: Whether a long shot that takes much time is held back, and whether one has been.
         self._puts_off = self._has_put_off = False
 
@@ -243,7 +240,7 @@ class PlanSearch:
         code = _compiled_code(candidate)
         if code and (code in self._miscompiled or len(self.compiled_for | {code}) > self.most_compilations):
             return False
-        if self._needs_proof(candidate) and not self._proof_room.may_suffice(candidate):
+        if not self.checks.may_have_room(candidate):
             return False
         return candidate.key not in self._too_large and _outline(candidate) not in self._too_large
 
@@ -278,8 +275,8 @@ class PlanSearch:
             return None
         recompiles = False
         try:
-            if (key, room) not in self._peaks and self.learn_how_losses_add(candidate):
-                self._check_gradient_uses(candidate)
+            if (key, room) not in self._peaks and self.checks.learn_how_losses_add(candidate):
+                self.checks.check_gradient_uses(candidate)
                 timing = self.job.device.type == "cuda" and candidate.profiled not in self._timed
                 if recompiles := bool(code and self.compiled_for and code not in self.compiled_for):
                     self._count_compilation(code)  # Its time is spent, whatever comes of it.
@@ -287,7 +284,7 @@ class PlanSearch:
                     self.job, candidate.strategies, candidate.bucketing, self.batch, room, timing=timing
                 )
                 self._timed.add(candidate.profiled)
-                self._proof_room.note_run(candidate)
+                self.checks.note_run(candidate)
                 self._peaks[key, room], self.readings[key] = max(reading.peak, floor), reading
                 if not link.is_accelerator(self.job.device):  # A GPU's allocator takes less under a lower limit.
                     self.findings.note_peak(candidate, reading.peak)
@@ -307,77 +304,9 @@ class PlanSearch:
         _log.debug("tried %s: measured %s bytes of %s", candidate, self._peaks.get((key, room)), room)
         return self._peaks.get((key, room))
 
-    def _check_gradient_uses(self, candidate: Candidate) -> None:
-        """An offloaded or sharded weight's gradient accumulates where a later batch's pass does not find it."""
-        job, streaming = self.job, [strategy for strategy in candidate.strategies if strategy.streamed_names]
-        if job.options.accumulate == 1 or not (streaming or job.weights.shards.shapes):
-            return
-        if self._used_gradients is None:
-            self._used_gradients = used_gradients(job, candidate, self.batch, self._limit)
-        used = self._used_gradients
-        if sharded := [name for parameter, name in used.items() if parameter in job.weights.shards.shapes]:
-            raise KeepWhole(*sharded)
-        for strategy in streaming:
-            if names := tuple(strategy.streamed_names.intersection(used.values())):
-                raise Unsuitable(strategy.name, "the forward pass uses its gradient", modules=names)
-
     def _count_compilation(self, code: object) -> None:
         self.compiled_for.add(code)
         self.most_compilations = max(self.most_compilations, len(self.compiled_for))
-
-    def learn_how_losses_add(self, candidate: Candidate) -> bool:
-        """False if that has changed what is on offer."""
-        job = self.job
-        if self._needs_proof(candidate):
-            try:
-                fewest_rows = self.prove(candidate)
-            except Unsuitable:
-                if job.splitter.guess_again(self.batch, lambda: self._is_provable(candidate)):
-                    raise StartOver from None
-                raise
-            except torch.OutOfMemoryError:
-                self._proof_room.note_lack(candidate)
-                return False
-            self._split_is_proven = self._knows_weighting = True
-            if fewest_rows > job.facts.min_microbatch_rows:
-                job.facts.min_microbatch_rows = fewest_rows
-                self.search_space.forget_options()
-                return False
-        if (job.options.accumulate > 1 or job.world.joined) and not (self._knows_weighting or job.options.hosted):
-            learn_weighting(job, candidate.essentials, self.batch, self._limit)
-            self._knows_weighting = True
-        return True
-
-    def _needs_proof(self, candidate: Candidate) -> bool:
-        """A last batch of one row cannot show again what the run that is being resumed has shown."""
-        is_resumed = candidate.profiled.rows == 1 and self.job.facts.weighting is not None
-        return bool(candidate.cost.microbatch_rows) and not (self._split_is_proven or is_resumed)
-
-    def _is_provable(self, candidate: Candidate) -> bool:
-        try:
-            return self.prove(candidate) > 0
-        except (Unsuitable, torch.OutOfMemoryError):
-            return False
-
-    def prove(self, candidate: Candidate) -> int:
-        """On the largest batch, and on one of each other structure among those of the step."""
-        others = {form_of(batch): batch for batch in self.batches if self.job.splitter.rows(batch) > 1}
-        others.pop(form_of(self.batch), None)
-        return max(self._prove_on(batch, candidate) for batch in (*others.values(), self.batch))
-
-    def _prove_on(self, batch: Any, candidate: Candidate) -> int:
-        essentials = candidate.essentials
-        proof = SplitProof(self.job, batch, candidate.cost.microbatch_rows or 1, self._limit, candidate.bytes)
-        attempts = [(strategies, False) for strategies in self._proof_room.roomy_choices(candidate)]
-        untiled = tuple(strategy for strategy in essentials if not strategy.splits_modules)
-        if untiled != essentials and self.search_space.has_run(untiled):  # A proof runs every tile, which is slow.
-            attempts.insert(0, (untiled, True))
-        for strategies, spills in attempts:
-            try:
-                return proof.run(strategies, spills=spills)
-            except torch.OutOfMemoryError as error:
-                released(error)
-        return proof.run(candidate.without_speed, spills=True, cramped=True)
 
 
 def _is_slow_to_try(candidate: Candidate, room: int) -> bool:

@@ -51,7 +51,7 @@ def _fastest_sound(search: PlanSearch, level: str, room: int) -> Candidate | Non
     """A list must not promise microbatches that the loss does not allow."""
     while found := search.search(level, room):
         try:
-            if search.learn_how_losses_add(found):
+            if search.checks.learn_how_losses_add(found):
                 break
         except Exception as error:
             search.search_space.reject(found.strategies, released(error))
